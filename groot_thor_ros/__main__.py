@@ -1,0 +1,3 @@
+from groot_thor_ros.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,50 @@
+"""Finds the subcommand, imports only that one, and turns errors into exit statuses."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from groot_thor_ros import __version__
+from groot_thor_ros.core.errors import BackendError, InputError
+
+COMMANDS = {
+    "demo": "run the node on a simulated arm, with nothing to download",
+    "inspect": "show a checkpoint's embodiments, cameras, state and action keys",
+    "init": "write a commented robot file for a checkpoint",
+    "doctor": "check the machine, the policy and the robot's topics before anything moves",
+    "build": "make a verified bundle: export, calibrate, build, verify, benchmark",
+    "replay": "run a bag or a LeRobot data set through the policy and measure the error",
+    "bench": "measure latency, stage by stage and end to end",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status 0 is success, 1 a failed check, 2 bad input."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(prog="groot_thor", description="NVIDIA's GR00T models on a ROS 2 robot.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:
+            module = import_module(f"groot_thor_ros.cli.{name}")
+            module.add_arguments(command)
+    arguments = parser.parse_args(words)
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("groot_thor_ros").setLevel(logging.INFO)
+    try:
+        return module.run(arguments)
+    except (InputError, BackendError, OSError) as error:
+        print(f"groot_thor {arguments.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,28 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+
+def add_checkpoint_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--embodiment", "--embodiment-tag", help="the tag, where the checkpoint has several")
+    parser.add_argument(
+        "--backbone",
+        metavar="DIR",
+        help="a folder with the backbone's config and tokenizer (default: the hub)",
+    )
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not '{text}'")
+    return int(text)

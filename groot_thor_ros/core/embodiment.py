@@ -1,0 +1,156 @@
+"""One robot of a checkpoint: its cameras, state keys and action keys."""
+
+from dataclasses import dataclass
+
+from groot_thor_ros.core.errors import InputError, choices
+from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.poses import PoseFormat
+from groot_thor_ros.core.scaling import Scaling, Statistics, check_width
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    name: str
+    statistics: Statistics
+    """Of absolute values in the data set's units, also for a relative action."""
+    scaling: Scaling
+
+    @property
+    def width(self) -> int:
+        return self.statistics.width
+
+
+@dataclass(frozen=True, eq=False)
+class StateKey(Key):
+    sincos: bool
+    """The model takes sines and cosines of the raw values, and `scaling` is not used."""
+
+
+@dataclass(frozen=True, eq=False)
+class ActionKey(Key):
+    reference: str | None
+    """The state key that the model predicts this one relative to; None if it does not."""
+    pose: PoseFormat | None
+    """Set where the checkpoint marks the key as an end-effector pose."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embodiment:
+    """Offsets count the data set's frames from the present one: (-15, 0) is a past frame and now."""
+
+    tag: str
+    index: int
+    """Selects the per-embodiment weights."""
+    cameras: tuple[str, ...]
+    frame_offsets: tuple[int, ...]
+    state: dict[str, StateKey]
+    state_offsets: tuple[int, ...]
+    actions: dict[str, ActionKey]
+    action_offsets: tuple[int, ...]
+    language_key: str
+    clip_outliers: bool
+    exclude_state: bool
+
+    @property
+    def horizon(self) -> int:
+        """Steps in a decoded chunk."""
+        return len(self.action_offsets)
+
+
+def read_embodiment(tag: str, index: int, processor: Fields, statistics: Fields) -> Embodiment:
+    """From `processor_kwargs` of processor_config.json, and the whole of statistics.json."""
+    modalities = processor.section("modality_configs").section(tag)
+    video, state, action, language = (modalities.section(m) for m in ("video", "state", "action", "language"))
+    for modality in (video, state, action, language):
+        for listing in ("modality_keys", "delta_indices"):
+            if not modality.items(listing):
+                raise modality.wrong(listing, "a list with at least one entry")
+    reader = _KeyReader(processor, statistics.section(tag))
+    states = {name: reader.state_key(name, state) for name in state.names("modality_keys")}
+    names = action.names("modality_keys")
+    configs = action.items("action_configs", [{"rep": "ABSOLUTE"}] * len(names))
+    if len(configs) != len(names):
+        raise action.wrong("action_configs", f"a list with one entry for each of the {len(names)} keys")
+    return Embodiment(
+        tag=tag,
+        index=index,
+        cameras=video.names("modality_keys"),
+        frame_offsets=video.integers("delta_indices"),
+        state=states,
+        state_offsets=state.integers("delta_indices"),
+        actions={
+            name: reader.action_key(name, action, Fields(config, f"{action.where}: {name}"), states)
+            for name, config in zip(names, configs, strict=True)
+        },
+        action_offsets=action.integers("delta_indices"),
+        language_key=language.names("modality_keys")[0],
+        clip_outliers=processor.flag("clip_outliers", True),
+        exclude_state=processor.flag("exclude_state", False),
+    )
+
+
+@dataclass(frozen=True)
+class _KeyReader:
+    processor: Fields
+    statistics: Fields
+
+    def state_key(self, name: str, modality: Fields) -> StateKey:
+        statistics = self._statistics("state", name)
+        listed = name in modality.names("sin_cos_embedding_keys", [])
+        sincos = listed and self.processor.flag("apply_sincos_state_encoding", False)
+        return StateKey(name, statistics, self._scaling(name, modality, statistics), sincos)
+
+    def action_key(
+        self, name: str, modality: Fields, config: Fields, states: dict[str, StateKey]
+    ) -> ActionKey:
+        statistics = self._statistics("action", name)
+        layout = _one_of(config, "format", ["DEFAULT", *PoseFormat.__members__])
+        is_pose = _one_of(config, "type", ["NON_EEF", "EEF"]) == "EEF"
+        pose = PoseFormat[layout] if is_pose and layout != "DEFAULT" else None
+        if pose:
+            check_width(statistics, pose.width, f"action '{name}', an {pose.name} pose,")
+        relative = _one_of(config, "rep", ["ABSOLUTE", "RELATIVE", "DELTA"]) == "RELATIVE"
+        if not (relative and self.processor.flag("use_relative_action", False)):
+            return ActionKey(name, statistics, self._scaling(name, modality, statistics), None, pose)
+
+        if is_pose and pose is None:
+            raise config.wrong("format", "XYZ_ROT6D or XYZ_ROTVEC for a relative end-effector action")
+        reference = config.text("state_key", name)
+        if reference not in states:
+            raise InputError(f"{config.where}: there is no state '{reference}'; {choices(reference, states)}")
+        check_width(states[reference].statistics, statistics.width, f"state '{reference}'")
+        steps = self._statistics("relative_action", name)
+        check_width(steps, statistics.width, f"relative action '{name}'")
+        horizon = len(modality.items("delta_indices"))
+        if steps.min.ndim == 2 and len(steps.min) != horizon:
+            raise InputError(
+                f"{self.statistics.where}: relative_action: {name} covers {len(steps.min)} steps, "
+                f"but the action horizon is {horizon}"
+            )
+        return ActionKey(
+            name, statistics, self._scaling(name, modality, steps, relative=True), reference, pose
+        )
+
+    def _statistics(self, group: str, name: str) -> Statistics:
+        entry = self.statistics.section(group).section(name)
+        statistics = Statistics.read(entry)
+        if statistics.min.ndim > (2 if group == "relative_action" else 1):
+            raise entry.wrong("min", "a flat list of numbers")
+        return statistics
+
+    def _scaling(
+        self, name: str, modality: Fields, statistics: Statistics, relative: bool = False
+    ) -> Scaling:
+        if name in modality.names("mean_std_embedding_keys", []):
+            return Scaling.standard(statistics.mean, statistics.std)
+        if self.processor.flag("use_percentiles", False) and not relative:
+            return Scaling.between(statistics.q01, statistics.q99)
+        return Scaling.between(statistics.min, statistics.max)
+
+
+def _one_of(config: Fields, key: str, names: list[str]) -> str:
+    """An enum saved by name or by value; the first name is the default."""
+    name = config.text(key, names[0]).upper().replace("+", "_")
+    if name not in names:
+        raise config.wrong(key, f"one of {', '.join(names)}")
+    return name

@@ -1,0 +1,90 @@
+"""How a state or action key is normalised for the model, and back. All in float64."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.types import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Of one key over the training data: [width] each, or [steps, width] for relative actions."""
+
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
+    q01: Array
+    q99: Array
+
+    @classmethod
+    def read(cls, entry: Fields) -> "Statistics":
+        values = {}
+        for field in fields(cls):
+            listed = entry.items(field.name)
+            try:
+                values[field.name] = np.array(listed, dtype=np.float64)
+            except (TypeError, ValueError):
+                raise entry.wrong(field.name, "a list of numbers") from None
+            if not listed or not np.isfinite(values[field.name]).all():
+                raise entry.wrong(field.name, "a list of finite numbers")
+            if values[field.name].shape != values["min"].shape:
+                raise entry.wrong(field.name, f"of the shape of min, {list(values['min'].shape)}")
+        return cls(**values)
+
+    @property
+    def width(self) -> int:
+        return self.min.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """model value = (value - centre) * gain, and value = clip(model value) * spread + centre.
+
+    Each field is [width], or [steps, width] where every step has statistics of its own.
+    """
+
+    centre: Array
+    gain: Array
+    spread: Array
+    bound: Array
+    """Model values are clipped to plus or minus this before decoding."""
+
+    @classmethod
+    def between(cls, low: Array, high: Array) -> "Scaling":
+        """Maps [low, high] to [-1, 1], and a column that never varied to 0."""
+        spread = (high - low) / 2
+        varies = np.abs(high - low) > 1e-8 + 1e-5 * np.abs(low)
+        gain = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+        return cls(low + spread, gain, spread, np.ones_like(spread))
+
+    @classmethod
+    def standard(cls, mean: Array, std: Array) -> "Scaling":
+        """Maps to mean 0 and deviation 1, and leaves alone a column that never varied."""
+        spread = np.where(std == 0, 1, std)
+        return cls(np.where(std == 0, 0, mean), 1 / spread, spread, np.full_like(spread, np.inf))
+
+    @classmethod
+    def join(cls, parts: list["Scaling"], rows: int) -> "Scaling":
+        """Keys side by side, [rows, total width], so that one operation serves them all."""
+
+        def columns(name: str) -> Array:
+            blocks = [np.atleast_2d(getattr(part, name))[:rows] for part in parts]
+            return np.hstack([np.broadcast_to(block, (rows, block.shape[1])) for block in blocks])
+
+        return cls(*(columns(field.name) for field in fields(cls)))
+
+    def normalize(self, values: Array) -> Array:
+        """For a joined scaling; `values` may cover only the first rows."""
+        return (values - self.centre[: len(values)]) * self.gain[: len(values)]
+
+    def restore(self, values: Array) -> Array:
+        return np.minimum(np.maximum(values, -self.bound), self.bound) * self.spread + self.centre
+
+
+def check_width(statistics: Statistics, width: int, what: str) -> None:
+    if statistics.width != width:
+        raise InputError(f"{what} has statistics of width {statistics.width}, but needs {width}")

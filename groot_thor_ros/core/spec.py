@@ -1,0 +1,74 @@
+"""Everything about a policy except its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from groot_thor_ros.core.architecture import Architecture, read_architecture
+from groot_thor_ros.core.checkpoint import Checkpoint, open_checkpoint
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.images import ImageSettings, read_image_settings
+from groot_thor_ros.core.prompt import Prompter
+from groot_thor_ros.core.sources import locate_backbone
+
+
+@dataclass(frozen=True)
+class Spec:
+    checkpoint: Checkpoint
+    backbone: Path
+    """The folder with `sources.BACKBONE_FILES`."""
+    embodiment: Embodiment
+    architecture: Architecture
+    images: ImageSettings
+    prompter: Prompter
+
+
+def read_spec(
+    source: str | Path,
+    *,
+    embodiment: str | None = None,
+    backbone: str | Path | None = None,
+    denoising_steps: int | None = None,
+    letterbox: bool | None = None,
+) -> Spec:
+    checkpoint = open_checkpoint(source)
+    robot = checkpoint.embodiment(embodiment)
+    if backbone is None:
+        folder = locate_backbone(
+            checkpoint.config.text("model_name", "nvidia/Cosmos-Reason2-2B"), checkpoint.folder
+        )
+    else:
+        folder = locate_backbone(backbone)
+    architecture = read_architecture(
+        checkpoint.config, Fields.from_json(folder / "config.json"), denoising_steps
+    )
+    _check_fit(robot, architecture)
+    preprocessor = Fields.from_json(folder / "preprocessor_config.json")
+    token_side = architecture.vision.patch * architecture.vision.merge
+    return Spec(
+        checkpoint=checkpoint,
+        backbone=folder,
+        embodiment=robot,
+        architecture=architecture,
+        images=read_image_settings(checkpoint.processor, preprocessor, token_side, letterbox),
+        prompter=Prompter(folder / "tokenizer.json", checkpoint.processor.flag("formalize_language", True)),
+    )
+
+
+def _check_fit(embodiment: Embodiment, architecture: Architecture) -> None:
+    head = architecture.head
+    needs = {
+        "state values": (sum(k.width * (1 + k.sincos) for k in embodiment.state.values()), head.state_width),
+        "action values": (sum(key.width for key in embodiment.actions.values()), head.action_width),
+        "action steps": (embodiment.horizon, head.horizon),
+        "sets of embodiment weights": (embodiment.index + 1, head.embodiments),
+    }
+    for what, (needed, available) in needs.items():
+        if needed > available:
+            raise InputError(f"'{embodiment.tag}' needs {needed} {what}, but the model has {available}")
+    if len(embodiment.state_offsets) != head.state_history:
+        raise InputError(
+            f"'{embodiment.tag}' has {len(embodiment.state_offsets)} steps of state history, "
+            f"but the model takes {head.state_history}"
+        )
