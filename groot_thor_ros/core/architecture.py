@@ -127,9 +127,7 @@ def _read_head(config: Fields, denoising_steps: int | None) -> HeadConfig:
         _require(stack, "positional_embeddings", None)
     steps = config.integer("num_inference_timesteps", 4) if denoising_steps is None else denoising_steps
     if not isinstance(steps, int) or not 1 <= steps <= MAX_DENOISING_STEPS:
-        raise InputError(
-            f"denoising steps must be a whole number from 1 to {MAX_DENOISING_STEPS}, not {steps}"
-        )
+        raise InputError(f"denoising steps must be a whole number from 1 to {MAX_DENOISING_STEPS}, not {steps}")
     alternate = config.flag("use_alternate_vl_dit", True)
     return HeadConfig(
         refiner=_read_stack(refiner, layers=0, head_size=64),

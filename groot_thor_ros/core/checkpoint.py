@@ -77,9 +77,7 @@ class Checkpoint:
             raise InputError(f"{self.statistics.where} covers none of the checkpoint's embodiments")
         if name is None:
             if len(tags) > 1:
-                raise InputError(
-                    f"{self.folder} has several embodiments; name one of: {', '.join(self.tags)}"
-                )
+                raise InputError(f"{self.folder} has several embodiments; name one of: {', '.join(self.tags)}")
             return self.tags[0]
         wanted = name.lower()
         if tag := tags.get(wanted) or tags.get(_ALIASES.get(wanted, "")):
@@ -115,7 +113,5 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         processor=Fields.from_json(processor).section("processor_kwargs"),
         statistics=Fields.from_json(statistics),
         indices=Fields.from_json(indices) if indices.exists() else Fields({}, str(indices)),
-        files=tuple(
-            path for path in (folder / "config.json", processor, statistics, indices) if path.exists()
-        ),
+        files=tuple(path for path in (folder / "config.json", processor, statistics, indices) if path.exists()),
     )

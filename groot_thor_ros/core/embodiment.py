@@ -100,9 +100,7 @@ class _KeyReader:
         sincos = listed and self.processor.flag("apply_sincos_state_encoding", False)
         return StateKey(name, statistics, self._scaling(name, modality, statistics), sincos)
 
-    def action_key(
-        self, name: str, modality: Fields, config: Fields, states: dict[str, StateKey]
-    ) -> ActionKey:
+    def action_key(self, name: str, modality: Fields, config: Fields, states: dict[str, StateKey]) -> ActionKey:
         statistics = self._statistics("action", name)
         layout = _one_of(config, "format", ["DEFAULT", *PoseFormat.__members__])
         is_pose = _one_of(config, "type", ["NON_EEF", "EEF"]) == "EEF"
@@ -127,9 +125,7 @@ class _KeyReader:
                 f"{self.statistics.where}: relative_action: {name} covers {len(steps.min)} steps, "
                 f"but the action horizon is {horizon}"
             )
-        return ActionKey(
-            name, statistics, self._scaling(name, modality, steps, relative=True), reference, pose
-        )
+        return ActionKey(name, statistics, self._scaling(name, modality, steps, relative=True), reference, pose)
 
     def _statistics(self, group: str, name: str) -> Statistics:
         entry = self.statistics.section(group).section(name)
@@ -138,9 +134,7 @@ class _KeyReader:
             raise entry.wrong("min", "a flat list of numbers")
         return statistics
 
-    def _scaling(
-        self, name: str, modality: Fields, statistics: Statistics, relative: bool = False
-    ) -> Scaling:
+    def _scaling(self, name: str, modality: Fields, statistics: Statistics, relative: bool = False) -> Scaling:
         if name in modality.names("mean_std_embedding_keys", []):
             return Scaling.standard(statistics.mean, statistics.std)
         if self.processor.flag("use_percentiles", False) and not relative:

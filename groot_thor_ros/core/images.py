@@ -53,15 +53,11 @@ class ImageSettings:
     def steps(self, source: Size) -> tuple[Step, ...]:
         """From a camera's frame to the model's image. The last step always has the final size."""
         if not all(1 < side <= MAX_IMAGE_SIDE for side in source):
-            raise InputError(
-                f"an image of {source} is outside the limits: 2 to {MAX_IMAGE_SIDE} pixels a side"
-            )
+            raise InputError(f"an image of {source} is outside the limits: 2 to {MAX_IMAGE_SIDE} pixels a side")
         steps: list[Step] = []
         if self.letterbox:
             side = max(source)
-            steps.append(
-                Window(-((side - source.width) // 2), -((side - source.height) // 2), Size(side, side))
-            )
+            steps.append(Window(-((side - source.width) // 2), -((side - source.height) // 2), Size(side, side)))
         steps += self._resize_and_crop(steps[-1].size if steps else source)
         return (*steps, Resize(self._whole_tokens(steps[-1].size), "bicubic"))
 
@@ -109,9 +105,7 @@ def _with_short_side(size: Size, short_side: int) -> Size:
     return Size(*(round(side * (short_side / min(size))) for side in size))
 
 
-def read_image_settings(
-    processor: Fields, backbone: Fields, token_side: int, letterbox: bool | None
-) -> ImageSettings:
+def read_image_settings(processor: Fields, backbone: Fields, token_side: int, letterbox: bool | None) -> ImageSettings:
     """From `processor_kwargs` and the backbone's preprocessor_config.json."""
 
     def size(key: str) -> Size:
@@ -127,10 +121,7 @@ def read_image_settings(
     short_side, fraction, target, crop = None, 1.0, None, None
     if processor.flag("use_albumentations", False):
         short_side = int(setting("shortest_image_edge", 256) or size("image_target_size").height)
-        fraction = (
-            setting("crop_fraction", 0.95)
-            or size("image_crop_size").height / size("image_target_size").height
-        )
+        fraction = setting("crop_fraction", 0.95) or size("image_crop_size").height / size("image_target_size").height
         if not 0 < fraction <= 1:
             raise processor.wrong("crop_fraction", "above 0 and at most 1")
     else:

@@ -107,9 +107,7 @@ class Policy:
         actions = self._transforms.decode_actions(normalized, state)
         for name, key in self.embodiment.actions.items():
             if key.pose and not np.isfinite(actions[name]).all():
-                raise InputError(
-                    f"action '{name}' is not finite: it or state '{key.reference}' is no rotation"
-                )
+                raise InputError(f"action '{name}' is not finite: it or state '{key.reference}' is no rotation")
         return actions
 
     def _tokenize(self, instruction: str) -> tuple[int, ...]:
@@ -142,9 +140,7 @@ class Policy:
             many = isinstance(given, list | tuple) or np.ndim(given) == 4
             history = [np.asarray(frame) for frame in (given if many else [given])]
             if len(history) != count:
-                raise InputError(
-                    f"camera '{camera}': expected {count} frames, oldest first, given {len(history)}"
-                )
+                raise InputError(f"camera '{camera}': expected {count} frames, oldest first, given {len(history)}")
             for frame in history:
                 if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
                     raise InputError(

@@ -35,14 +35,10 @@ def read_spec(
     checkpoint = open_checkpoint(source)
     robot = checkpoint.embodiment(embodiment)
     if backbone is None:
-        folder = locate_backbone(
-            checkpoint.config.text("model_name", "nvidia/Cosmos-Reason2-2B"), checkpoint.folder
-        )
+        folder = locate_backbone(checkpoint.config.text("model_name", "nvidia/Cosmos-Reason2-2B"), checkpoint.folder)
     else:
         folder = locate_backbone(backbone)
-    architecture = read_architecture(
-        checkpoint.config, Fields.from_json(folder / "config.json"), denoising_steps
-    )
+    architecture = read_architecture(checkpoint.config, Fields.from_json(folder / "config.json"), denoising_steps)
     _check_fit(robot, architecture)
     preprocessor = Fields.from_json(folder / "preprocessor_config.json")
     token_side = architecture.vision.patch * architecture.vision.merge

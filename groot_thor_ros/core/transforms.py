@@ -75,9 +75,7 @@ class Transforms:
         values = self._actions.restore(normalized[:rows, :width])
         for key, reference in self._relative:
             span, origin = self._action_columns[key.name], raw_state[-1, self._state_columns[reference]]
-            values[:, span] = (
-                key.pose.absolute(values[:, span], origin) if key.pose else values[:, span] + origin
-            )
+            values[:, span] = key.pose.absolute(values[:, span], origin) if key.pose else values[:, span] + origin
         return {name: values[:, span].astype(np.float32) for name, span in self._action_columns.items()}
 
     def encode_actions(self, actions: Mapping[str, Array], raw_state: Array) -> Array:
@@ -88,9 +86,7 @@ class Transforms:
         values = _join(actions, self._action_columns, rows, "prefix action")
         for key, reference in self._relative:
             span, origin = self._action_columns[key.name], raw_state[-1, self._state_columns[reference]]
-            values[:, span] = (
-                key.pose.relative(values[:, span], origin) if key.pose else values[:, span] - origin
-            )
+            values[:, span] = key.pose.relative(values[:, span], origin) if key.pose else values[:, span] - origin
         scaled = self._actions.normalize(values)
         return np.clip(scaled, -1, 1) if self._embodiment.clip_outliers else scaled
 
