@@ -1,15 +1,17 @@
 """The token sequence around an instruction, and its padding to a fixed length."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import read_text
+from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.types import Array
 
 MAX_INSTRUCTION_TOKENS = 512
@@ -33,20 +35,21 @@ class Prompter:
     """Tokenises instructions, and lays them out with the images as training did."""
 
     def __init__(self, tokenizer_file: Path, formalize: bool) -> None:
-        text = read_text(tokenizer_file)
+        description = Fields.from_json(tokenizer_file)
         try:
-            full = Tokenizer.from_str(text)
+            added = {token["content"]: token["id"] for token in description.items("added_tokens")}
+            # Without its added tokens, the tokenizer gives ordinary text to a user who spells one out.
+            stripped = {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+            plain: Any = Tokenizer.from_str(json.dumps({**description.values, **stripped}))
+            plain = plain.compile() if hasattr(plain, "compile") else plain  # tokenizers 1 encodes only so.
         except Exception as error:  # tokenizers raises nothing narrower.
             raise InputError(f"{tokenizer_file} is not a tokenizer: {error}") from None
 
         def special(name: str) -> int:
-            if (token := full.token_to_id(f"<|{name}|>")) is None:
+            if f"<|{name}|>" not in added:
                 raise InputError(f"{tokenizer_file} has no token <|{name}|>")
-            return token
+            return added[f"<|{name}|>"]
 
-        # This copy knows no added tokens, so a user who spells one out gets ordinary text.
-        plain = Tokenizer(full.model)
-        plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
         self._encode = lru_cache(maxsize=16)(lambda text: tuple(plain.encode(text).ids))
         self._formalize = formalize
         self._opening = [special("im_start"), *self._encode("user\n")]

@@ -1,0 +1,42 @@
+"""Wall time of `policy.act`, measured as a robot would meet it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.types import Size
+
+_OBSERVATIONS = 8
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds."""
+
+    median: float
+    p90: float
+    p99: float
+    worst: float
+    calls: int
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Latency":
+        median, p90, p99, worst = (round(float(x) * 1e3, 3) for x in np.percentile(seconds, [50, 90, 99, 100]))
+        return cls(median, p90, p99, worst, len(seconds))
+
+
+def measure_latency(policy: Policy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0) -> Latency:
+    """From numpy images to decoded actions, with other images on every call and `idle` seconds before it."""
+    observations = [policy.example(sizes, seed) for seed in range(min(calls + 1, _OBSERVATIONS))]
+    policy.act(observations[-1])
+    seconds = []
+    for call in range(calls):
+        if idle:
+            time.sleep(idle)
+        begin = time.perf_counter()
+        policy.act(observations[call % len(observations)])
+        seconds.append(time.perf_counter() - begin)
+    return Latency.of(seconds)

@@ -1,0 +1,70 @@
+"""From a checkpoint or a bundle, and a back end's name, to a policy."""
+
+import logging
+from pathlib import Path
+
+from groot_thor_ros.core.errors import InputError, choices
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.spec import Spec, read_spec
+from groot_thor_ros.core.types import Backend
+
+BACKENDS = ("auto", "torch", "cuda", "tensorrt")
+# What each back end runs straight from a checkpoint, its default first. All else needs a bundle.
+PRECISIONS = {"torch": ("fp32", "bf16"), "cuda": ("bf16",), "tensorrt": ()}
+
+log = logging.getLogger(__name__)
+
+
+def load_policy(
+    source: str | Path,
+    *,
+    embodiment: str | None = None,
+    backend: str = "auto",
+    precision: str | None = None,
+    backbone: str | Path | None = None,
+    denoising_steps: int | None = None,
+    letterbox: bool | None = None,
+) -> Policy:
+    """Load a checkpoint folder, a hub id or a bundle.
+
+    `auto` is a bundle's own back end, else `cuda` on a GPU, else `torch`. A back end or precision
+    that was asked for and cannot run is an error. `backbone` is a folder with the backbone's config
+    and tokenizer, which otherwise come from the hub. `letterbox` overrides the checkpoint's setting.
+    """
+    if backend not in BACKENDS:
+        raise InputError(f"there is no back end '{backend}'; {choices(backend, BACKENDS)}")
+    spec = read_spec(
+        source, embodiment=embodiment, backbone=backbone, denoising_steps=denoising_steps, letterbox=letterbox
+    )
+    policy = Policy(spec, _checkpoint_backend(spec, backend, precision))
+    log.info(
+        "GR00T %s, embodiment %s: %s back end in %s, %d denoising steps",
+        spec.checkpoint.version,
+        spec.embodiment.tag,
+        policy.backend.name,
+        policy.backend.precision,
+        spec.architecture.head.steps,
+    )
+    return policy
+
+
+def _checkpoint_backend(spec: Spec, backend: str, precision: str | None) -> Backend:
+    import torch
+
+    from groot_thor_ros.model.backend import EagerBackend
+    from groot_thor_ros.model.network import load_network
+
+    if backend == "auto":
+        backend = "cuda" if torch.cuda.is_available() else "torch"
+    offered = PRECISIONS[backend]
+    precision = precision or next(iter(offered), None)
+    if precision is None or precision not in offered:
+        direct = f"runs a checkpoint in {' or '.join(offered)}, not {precision}" if offered else "runs only bundles"
+        raise InputError(f"the {backend} back end {direct}; `groot_thor build` makes bundles in other precisions")
+    if backend == "cuda":
+        from groot_thor_ros.cuda.backend import cuda_backend, cuda_device
+
+        return cuda_backend(load_network(spec, cuda_device(), torch.bfloat16), precision)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    network = load_network(spec, device, {"fp32": torch.float32, "bf16": torch.bfloat16}[precision])
+    return EagerBackend(spec, network, device, precision=precision)

@@ -1,0 +1,36 @@
+"""Image steps on the CPU, with the same library kernels as training, and so the same pixels."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+from torch.nn import functional
+
+from groot_thor_ros.core.images import Resize, Step, Window
+from groot_thor_ros.core.types import Array, Size
+
+
+def apply_steps(frame: Array, steps: Sequence[Step]) -> Array:
+    """RGB uint8 [h, w, 3] in and out."""
+    for step in steps:
+        frame = _window(frame, step) if isinstance(step, Window) else _resize(frame, step)
+    return frame
+
+
+def _window(frame: Array, window: Window) -> Array:
+    (width, height), left, top = window.size, window.left, window.top
+    kept = frame[max(top, 0) : top + height, max(left, 0) : left + width]
+    canvas = np.zeros((height, width, 3), dtype=np.uint8)
+    canvas[max(-top, 0) :, max(-left, 0) :][: len(kept), : kept.shape[1]] = kept
+    return canvas
+
+
+def _resize(frame: Array, resize: Resize) -> Array:
+    if Size.of(frame) == resize.size:
+        return frame
+    if resize.filter == "area":
+        return cv2.resize(frame, resize.size, interpolation=cv2.INTER_AREA)
+    batch = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
+    resized = functional.interpolate(batch, resize.size[::-1], mode=resize.filter, antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()

@@ -1,0 +1,56 @@
+"""In float32, the model gives what NVIDIA's code gives."""
+
+import numpy as np
+import pytest
+from support.golden import CASES, PLAIN_CASES, load_case
+
+from groot_thor_ros import Prefix
+from groot_thor_ros.core.types import Size
+from groot_thor_ros.model.pixels import apply_steps
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_inputs_and_network(shared, name, tmp_path):
+    case = load_case(shared, name, tmp_path)
+    policy = case.load(backend="torch")
+    backend, pixels = policy.backend, []
+    for sample in case.samples:
+        request = case.request(policy, sample)
+        shape, inputs = backend.inputs(request)
+        pixels.append(((inputs.patches + 1) * 128).cpu().numpy())
+        np.testing.assert_array_equal(shape.prompt(policy.spec, request.tokens).ids, case.data["input_ids"][sample])
+        np.testing.assert_allclose(request.state, case.data["normalized_state"][sample].ravel(), atol=1e-6, rtol=0)
+        assert policy.embodiment.index == case.data["embodiment_id"][sample]
+
+        stages = backend.model.bind(shape)
+        features = stages.language(stages.vision(inputs.patches), inputs.text).cpu()
+        np.testing.assert_allclose(features, case.data["backbone_features"][sample], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(backend.run(request), case.data["normalized_action"][sample], atol=1e-4, rtol=0)
+
+    theirs = case.data["pixel_values_u8"].reshape(-1, 3, 2, 16, 16)[:, :, 0].transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(np.concatenate(pixels), theirs.reshape(len(theirs), -1))
+    frame = case.request(policy).frames[0]
+    np.testing.assert_array_equal(
+        apply_steps(frame, policy.spec.images.steps(Size.of(frame))[:-1]), case.data["frame0"]
+    )
+
+
+@pytest.mark.parametrize("name", PLAIN_CASES)
+def test_actions(shared, name, tmp_path):
+    case = load_case(shared, name, tmp_path)
+    policy = case.load(backend="torch")
+    for sample in case.samples:
+        actions = policy.act(case.observation(sample), noise=case.data["noise"][sample])
+        expected = case.group("action.", sample)
+        assert actions.keys() == expected.keys()
+        for key, values in actions.items():
+            assert values.dtype == np.float32
+            np.testing.assert_allclose(values, expected[key], atol=1e-4, rtol=0, err_msg=key)
+
+
+def test_absolute_targets_are_rebased_as_in_training(shared, tmp_path):
+    case = load_case(shared, "rtc_absolute", tmp_path)
+    policy = case.load(backend="torch")
+    start = policy.encode(case.observation(), prefix=Prefix(case.group("prev_action."), frozen=0)).start
+    steps = policy.embodiment.horizon
+    np.testing.assert_allclose(start[:steps], case.data["prev_normalized"][0, :steps], atol=1e-5, rtol=0)
