@@ -10,6 +10,12 @@ find_package(std_msgs REQUIRED)
 file(GLOB messages RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS msg/*.msg)
 rosidl_generate_interfaces(${PROJECT_NAME} ${messages} DEPENDENCIES builtin_interfaces std_msgs)
 
+# CMake refuses to export a path inside the source tree, and numpy's headers are there if .venv is.
+get_target_property(headers ${PROJECT_NAME}__rosidl_generator_py INTERFACE_INCLUDE_DIRECTORIES)
+if(headers)
+  set_property(TARGET ${PROJECT_NAME}__rosidl_generator_py PROPERTY INTERFACE_INCLUDE_DIRECTORIES "$<BUILD_INTERFACE:${headers}>")
+endif()
+
 # The generator has already called ament_python_install_package, which allows one call for each name.
 # Its empty __init__.py goes first: install() skips a file whose time is within a second of the source's.
 set(python_package ${PYTHON_INSTALL_DIR}/${PROJECT_NAME})
@@ -17,7 +23,7 @@ install(CODE "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${python_pack
 install(DIRECTORY ${PROJECT_NAME}/ DESTINATION ${python_package} PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY config launch DESTINATION share/${PROJECT_NAME} PATTERN __pycache__ EXCLUDE)
 install(
-  PROGRAMS scripts/build_engines scripts/groot_thor scripts/policy_node scripts/replay
+  PROGRAMS scripts/bag_player scripts/build_engines scripts/groot_thor scripts/policy_node scripts/replay
   DESTINATION lib/${PROJECT_NAME}
 )
 

@@ -31,6 +31,7 @@
   <exec_depend>trajectory_msgs</exec_depend>
 
   <!-- PyTorch must match the device, and tokenizers and safetensors have no rosdep key: see docs/install.md. -->
+  <exec_depend>python3-jinja2</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>
   <exec_depend>python3-rich</exec_depend>

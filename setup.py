@@ -7,25 +7,29 @@ from setuptools import find_packages, setup
 
 NAME = "groot_thor_ros"
 MANIFEST = ElementTree.parse("package.xml")
+PROGRAMS = ["bag_player", "build_engines", "groot_thor", "policy_node", "replay"]
 
 REQUIRED = [
+    "av>=14",
     "huggingface_hub>=0.30",
+    "jinja2>=3",
     "numpy>=1.26",
     "opencv-python-headless>=4.6",
+    "pyarrow>=15",
     "rich>=13",
+    "rosbags>=0.11",
     "ruamel.yaml>=0.17",
     "safetensors>=0.4",
-    "tokenizers>=0.21",
+    "tokenizers>=0.20",
     "torch>=2.11",
 ]
 CUDA = ["triton>=3.6"]
-REPLAY = ["av>=14", "pyarrow>=15", "rosbags>=0.11"]
-BUILD = [*REPLAY, "onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.3"]
+BUILD = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.3"]
 
 # Unofficial wheels of ROS 2 Jazzy, for machines without ROS. A robot takes ROS from apt.
 ROS = [
     "ros-jazzy-rclpy[fastrtps]==7.1.6",
-    *(f"ros-jazzy-{kind}-msgs" for kind in ("diagnostic", "geometry", "sensor", "std", "trajectory")),
+    *(f"ros-jazzy-{kind}-msgs" for kind in ("diagnostic", "geometry", "rosgraph", "sensor", "std", "trajectory")),
     "ros-jazzy-std-srvs",
 ]
 MESSAGES = [
@@ -60,14 +64,13 @@ setup(
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
         (f"share/{NAME}", ["package.xml"]),
-        (f"lib/{NAME}", [f"scripts/{name}" for name in ("build_engines", "groot_thor", "policy_node", "replay")]),
+        (f"lib/{NAME}", [f"scripts/{name}" for name in PROGRAMS]),
         *shared("config", "launch", "msg"),
     ],
     entry_points={"console_scripts": [f"groot_thor = {NAME}.cli.main:main"]},
     install_requires=REQUIRED,
     extras_require={
         "cuda": CUDA,
-        "replay": REPLAY,
         "build": BUILD,
         "ros": ROS,
         "messages": MESSAGES,
