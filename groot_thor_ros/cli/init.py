@@ -1,0 +1,71 @@
+"""`groot_thor init`: a commented robot file for a checkpoint."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, print_json
+from groot_thor_ros.control.entries import BLANK, Entry
+from groot_thor_ros.control.template import Columns, Recorded, robot_template
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.core.embodiment import Embodiment, Key
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.data.metadata import Metadata, Part, read_metadata
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", help="a checkpoint folder, a hub id or a bundle")
+    parser.add_argument("--dataset", metavar="DIR", help="the LeRobot training data, for sizes, rate and joint names")
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="a new file to write (default: print)")
+    add_checkpoint_options(parser)
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    embodiment = open_checkpoint(arguments.checkpoint).embodiment(arguments.embodiment)
+    recorded = recorded_in(read_metadata(arguments.dataset), embodiment) if arguments.dataset else Recorded()
+    backbone = _anchored(arguments.backbone) if arguments.backbone else None
+    text = robot_template(embodiment, _anchored(arguments.checkpoint), backbone, recorded)
+    robot = YAML(typ="safe", pure=True).load(text)
+    blanks = Entry(robot, "the template").blanks()
+    path = arguments.output.expanduser() if arguments.output else None
+    if path:
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except FileExistsError:
+            raise InputError(f"{path} exists, and is left as it is: name another file") from None
+    if arguments.json:
+        print_json({"path": str(path) if path else None, "blanks": blanks, "robot": robot, "text": text})
+    elif path:
+        print(f"Wrote {path}. Replace {BLANK} in its {len(blanks)} fields, then run: groot_thor doctor --robot {path}")
+    else:
+        sys.stdout.write(text)
+    return 0
+
+
+def recorded_in(dataset: Metadata, embodiment: Embodiment) -> Recorded:
+    """State and actions must be the checkpoint's. Cameras are often renamed for training, so they need not be."""
+
+    def names(key: Key, part: Part) -> Columns:
+        if (width := part.span.stop - part.span.start) != key.width:
+            raise InputError(
+                f"{dataset.folder} is not the checkpoint's data: expected {key.width} values in '{key.name}', "
+                f"given {width}"
+            )
+        return tuple(name.removesuffix(".pos") for name in part.names or ())
+
+    return Recorded(
+        fps=dataset.fps,
+        sizes={key: dataset.camera(key).size for key in dataset.modality.section("video", {})},
+        state={name: names(key, dataset.state(name)) for name, key in embodiment.state.items()},
+        actions={name: names(key, dataset.action(name)) for name, key in embodiment.actions.items()},
+    )
+
+
+def _anchored(source: str) -> str:
+    """A folder as an absolute path, which holds wherever the file is saved. A hub id stays as it is."""
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else source
