@@ -19,7 +19,7 @@ class Language(nn.Module):
         self.settle = Norm()
 
     def rotation(self, prompt: Prompt, rows: int, columns: int) -> Tensor:
-        """[2, sequence, head size / 2] for frames of rows x columns tokens. The instruction does not change it."""
+        """The table for frames of rows x columns tokens. The instruction does not change it."""
         frame = [(0, row, column) for row in range(rows) for column in range(columns)]
         starts = set(prompt.order[: prompt.image_rows : len(frame)].tolist())
         positions: list[tuple[int, int, int]] = []
@@ -32,7 +32,7 @@ class Language(nn.Module):
         axes = [j % 3 if j < 3 * sections[j % 3] else 0 for j in range(half)]
         frequencies = self.config.rope_theta ** -(torch.arange(half, dtype=torch.float64) / half)
         angles = torch.tensor(positions)[:, axes] * frequencies
-        return torch.stack([angles.cos(), angles.sin()]).float()
+        return torch.stack([angles.cos(), angles.sin()], -1).float()
 
     def forward(self, images: Tensor, text: Tensor, place: Tensor, rotation: Tensor) -> Tensor:
         """Features [sequence, width], before the final norm, from the vision tower's output and `Inputs`."""

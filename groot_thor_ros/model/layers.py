@@ -89,12 +89,12 @@ class Rotary(nn.Module):
         self.register_buffer("gain", gain)
 
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
-        """`rotation` is [2, rows, head size / 2]: cosines and sines."""
+        """`rotation` is [rows, head size / 2, 2]: each cosine and its sine."""
         width = self.heads * self.head_size
         heads = x[:, :width].float().unflatten(1, (self.heads, self.head_size))
         if self.gain is not None:
             heads = _rms(heads, self.epsilon) * self.gain
-        (a, b), cos, sin = heads.chunk(2, dim=-1), rotation[0, :, None], rotation[1, :, None]
+        (a, b), cos, sin = heads.chunk(2, dim=-1), rotation[:, None, :, 0], rotation[:, None, :, 1]
         turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
         return torch.cat([turned.flatten(1).to(x.dtype), x[:, width:]], dim=1)
 

@@ -1,6 +1,6 @@
 """The whole network as four stages of fixed shape: vision, language, context and denoising."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -80,6 +80,18 @@ class Stages:
         for step in range(self.network.dit.config.steps):
             actions = self.denoise(actions, inputs.gain, memory, inputs.text.lengths, step)
         return actions
+
+    def apart(self, inputs: Inputs) -> dict[str, Callable[[], object]]:
+        """Each stage as a call of its own, to be timed. `denoise` is one step."""
+        images = self.vision(inputs.patches)
+        features = self.language(images, inputs.text)
+        memory = self.context(features, inputs.text, inputs.state)
+        return {
+            "vision": lambda: self.vision(inputs.patches),
+            "language": lambda: self.language(images, inputs.text),
+            "context": lambda: self.context(features, inputs.text, inputs.state),
+            "denoise": lambda: self.denoise(inputs.start, inputs.gain, memory, inputs.text.lengths, 0),
+        }
 
 
 def load_network(

@@ -56,7 +56,7 @@ class Vision(nn.Module):
         quarter = config.head_size // 4
         frequencies = ROPE_THETA ** -(torch.arange(quarter, dtype=torch.float64, device=device) / quarter)
         angles = torch.cat([(order // columns)[:, None] * frequencies, (order % columns)[:, None] * frequencies], 1)
-        return sampled.flatten(2)[0].T[order].contiguous(), torch.stack([angles.cos(), angles.sin()]).float()
+        return sampled.flatten(2)[0].T[order].contiguous(), torch.stack([angles.cos(), angles.sin()], -1).float()
 
     def forward(self, patches: Tensor, positions: Tensor, rotation: Tensor, frames: int) -> Tensor:
         """[1 + DeepStack outputs, image tokens, output width]: the embeddings, then what later layers add."""
