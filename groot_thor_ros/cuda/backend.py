@@ -1,0 +1,82 @@
+"""Puts the cuda back end together: kernels for leaves, tuned tiles, one graph."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.types import Backend, Size
+from groot_thor_ros.cuda.launcher import Gpu, Launcher, Site
+from groot_thor_ros.model.inputs import CAPACITIES, Inputs, Shape
+from groot_thor_ros.model.layers import Linear
+from groot_thor_ros.model.network import Network, Stages
+
+
+def cuda_device() -> torch.device:
+    """The GPU, if the kernels can run on it."""
+    if not torch.cuda.is_available():
+        cause = "no usable GPU was found" if torch.version.cuda else f"torch {torch.__version__} is built without it"
+        raise BackendError(f"this back end needs CUDA, but {cause}; the torch back end runs on the CPU")
+    if find_spec("triton") is None:
+        raise BackendError("this back end needs Triton: pip install triton")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if (gpu := Gpu.of(device)).capability < 80:
+        raise BackendError(f"this back end needs an Ampere GPU or newer, but the {gpu.name} is sm_{gpu.capability}")
+    return device
+
+
+def cuda_backend(network: Network, precision: str) -> Backend:
+    """Takes over a network that is on the GPU, with 16-bit or FP8 products."""
+    from groot_thor_ros.cuda.graph import GraphBackend
+
+    model = KernelModel(network, precision)
+    return GraphBackend(network.spec, model, network.device, name="cuda", precision=precision, capacities=CAPACITIES)
+
+
+class KernelModel:
+    """A network with kernels for leaves. Its first call with new images tunes them."""
+
+    def __init__(self, network: Network, precision: str) -> None:
+        from groot_thor_ros.cuda.leaves import fuse
+        from groot_thor_ros.cuda.tuning import Tuner
+
+        self.network, self.embeddings = network, network.embeddings
+        self.launcher = Launcher(Gpu.of(network.device))
+        self.tuner = Tuner(self.launcher, precision)
+        self._sites: dict[tuple[int, Size], dict[str, Site]] = {}
+        _check_formats(network, self.launcher.gpu)
+        fuse(network, self.launcher)
+
+    def bind(self, shape: Shape) -> Callable[[Inputs], Tensor]:
+        stages = kernel_stages(self.network, shape)
+
+        def run(inputs: Inputs) -> Tensor:
+            self.launcher.sites = self._sites.get((shape.frames, shape.size), {})
+            if not self.launcher.sites:
+                self.tuner.tune(stages, inputs)
+                self._sites[shape.frames, shape.size] = self.launcher.sites
+            return stages(inputs)
+
+        return run
+
+    def close(self) -> None:
+        self.network.close()
+        self.embeddings = self.network.embeddings
+
+
+def kernel_stages(network: Network, shape: Shape) -> Stages:
+    """Rotations in float16 are finer than the activations they turn, and half the bytes to fetch."""
+    stages = network.bind(shape)
+    return replace(stages, patch_rotation=stages.patch_rotation.half(), token_rotation=stages.token_rotation.half())
+
+
+def _check_formats(network: Network, gpu: Gpu) -> None:
+    for name, linear in network.linears():
+        fp8 = linear.weight.dtype == torch.float8_e4m3fn
+        if linear.dtype not in (torch.bfloat16, torch.float16) or not (fp8 or type(linear) is Linear):
+            raise InputError(f"the cuda back end has kernels for bf16, fp16 and fp8, and {name} is none of them")
+        if fp8 and gpu.capability < 89:
+            raise BackendError(f"FP8 needs an Ada GPU or newer, but the {gpu.name} is sm_{gpu.capability}")

@@ -1,0 +1,81 @@
+"""The cuda back end as a whole, on a GPU."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.golden import CASES, load_case
+
+from groot_thor_ros import Prefix, load_policy
+from groot_thor_ros.cuda import backend
+from groot_thor_ros.cuda.tuning import Tuner
+
+pytestmark = pytest.mark.gpu
+SIZES = {"front": (96, 64), "wrist": (150, 100)}
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    monkeypatch.setattr(Tuner, "_search", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_write", lambda *_: None)
+
+
+def rms(x):
+    return float(np.sqrt(np.mean(np.square(x))))
+
+
+@pytest.fixture
+def policy(tiny_checkpoint):
+    with load_policy(tiny_checkpoint, embodiment="new_embodiment") as policy:
+        yield policy
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_as_close_to_float32_as_nvidias_bf16(shared, name, tmp_path):
+    case = load_case(shared, name, tmp_path)
+    with case.load(backend="cuda") as policy:
+        ours = np.stack([policy.backend.run(case.request(policy, sample)) for sample in case.samples])
+    exact = case.data["normalized_action"]
+    print(name, rms(ours - exact), rms(case.data["bf16_normalized_action"] - exact))
+    assert rms(ours - exact) <= rms(case.data["bf16_normalized_action"] - exact)
+
+
+def test_follows_the_torch_back_end_through_changing_inputs(policy, tiny_checkpoint):
+    assert (policy.backend.name, policy.backend.precision) == ("cuda", "bf16")
+    reference = load_policy(tiny_checkpoint, embodiment="new_embodiment", backend="torch")
+    for seed, words in enumerate([3, 0, 100, 3, 500, 7]):
+        observation = replace(policy.example(SIZES, seed), instruction=" cube" * words)
+        prefix = Prefix(reference.act(observation, seed=9), frozen=seed) if seed % 2 else None
+        request = policy.encode(observation, seed=seed, prefix=prefix)
+        assert rms(policy.backend.run(request) - reference.backend.run(request)) < 0.01
+
+
+def test_padding_changes_nothing(tiny_checkpoint, monkeypatch):
+    results = []
+    for capacities in [(4,), (40,), (300,)]:
+        monkeypatch.setattr(backend, "CAPACITIES", capacities)
+        with load_policy(tiny_checkpoint, embodiment="new_embodiment") as policy:
+            results.append(policy.backend.run(policy.encode(policy.example(SIZES), seed=0)))
+    np.testing.assert_array_equal(results[0], results[1])
+    np.testing.assert_array_equal(results[0], results[2])
+
+
+def test_results_repeat_and_are_not_overwritten(policy):
+    first, other = (policy.encode(policy.example(SIZES, seed), seed=seed) for seed in (0, 1))
+    expected = policy.backend.run(first)
+    for _ in range(50):
+        assert rms(policy.backend.run(other) - expected) > 0.1
+        np.testing.assert_array_equal(policy.backend.run(first), expected)
+
+
+def test_close_frees_the_gpu(tiny_checkpoint):
+    held = []
+    for _ in range(3):
+        with load_policy(tiny_checkpoint, embodiment="new_embodiment") as policy:
+            policy.warm_up(SIZES)
+            loaded = torch.cuda.memory_allocated()
+        gc.collect()
+        held.append(torch.cuda.memory_allocated())
+    assert held[0] == held[2] < loaded

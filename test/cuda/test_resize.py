@@ -1,0 +1,44 @@
+"""The resize kernel against OpenCV and torch."""
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import DEVICE
+
+from groot_thor_ros.core.images import ImageSettings
+from groot_thor_ros.core.types import Size
+from groot_thor_ros.cuda.kernels import resize
+from groot_thor_ros.model.pixels import apply_steps
+
+
+def settings(side, letterbox=False, stretch=False):
+    target, crop = (Size(side + 16, side), Size(side - 3, side - 8)) if stretch else (None, None)
+    return ImageSettings(letterbox, None if stretch else side, 0.95, target, crop, 32, side**2, 4096**2, (), ())
+
+
+def difference(size, image_settings, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(resize, "BLOCK", 1 << 16)
+    frames = np.random.default_rng(size).integers(0, 256, (2, size.height, size.width, 3), dtype=np.uint8)
+    frames[1] = np.where(frames[1] > 127, 255, 0)  # Hard edges make the cubic filter overshoot.
+    steps = image_settings.steps(size)
+    ours = resize.Resizer(size, steps, DEVICE)(torch.from_numpy(frames).to(DEVICE)).cpu().numpy()
+    return np.abs(ours.astype(int) - np.stack([apply_steps(frame, steps) for frame in frames]))
+
+
+@pytest.mark.parametrize("size", [(256, 256), (640, 480), (320, 180), (512, 512), (1920, 1080), (768, 768)], ids=str)
+def test_usual_cameras(size, monkeypatch):
+    assert difference(Size(*size), settings(256), monkeypatch).max() <= 1
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_odd_sizes_and_settings(seed, monkeypatch):
+    size = Size(*np.random.default_rng(seed).integers(17, 300, 2).tolist())
+    gap = difference(size, settings(64, letterbox=seed % 2, stretch=seed % 4 > 1), monkeypatch)
+    assert gap.max() <= 1
+    assert gap.mean() < 1e-3
+
+
+def test_a_crop_alone(monkeypatch):
+    only_crop = ImageSettings(True, 64, 1.0, None, None, 32, 64**2, 4096**2, (), ())
+    assert difference(Size(64, 41), only_crop, monkeypatch).max() == 0
