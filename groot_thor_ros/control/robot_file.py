@@ -210,15 +210,16 @@ def _tool_parts(
     if pose and pose.frame not in (None, frame):
         raise entry.wrong("frame", f"'{pose.frame}', the frame of state '{state.key}'")
 
-    columns, scale, offset = entry.distinct("axes", list(TWIST_AXES)), np.ones(()), np.zeros(())
+    columns = entry.distinct("axes", list(TWIST_AXES))
     for axis in columns:
         if axis not in TWIST_AXES:
             raise entry.error(f"axes: there is no axis '{axis}'; {choices(axis, TWIST_AXES)}")
-    if pose and is_pose and mode == "absolute":
-        columns = (*TWIST_AXES[:3], *(f"{pose.rotation}[{i}]" for i in range(CONVENTIONS[pose.rotation].width)))
-        scale, offset = np.ones(len(columns)), np.zeros(len(columns))
-        for part in (each for each in poses.values() if each.pose == pose):
-            scale[list(part.indices or ())], offset[list(part.indices or ())] = part.scale, part.offset
+    target = pose if is_pose and mode == "absolute" else None
+    if target:
+        columns = (*TWIST_AXES[:3], *(f"{target.rotation}[{i}]" for i in range(CONVENTIONS[target.rotation].width)))
+    scale, offset = np.ones(len(columns)), np.zeros(len(columns))
+    for part in (each for each in poses.values() if each.pose == target):
+        scale[list(part.indices or ())], offset[list(part.indices or ())] = part.scale, part.offset
     scale, offset = entry.conversion(len(columns), scale, offset)
     return {"columns": columns, "scale": scale, "offset": offset, "frame": frame, "pose": pose, "tool_limit": limit}
 

@@ -1,0 +1,110 @@
+"""Chunks as functions of time, and how each takes over from the last."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from groot_thor_ros.control.problems import SECOND, Cause, Problem
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.rotations import CONVENTIONS, OF_FORMAT, Convention
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.types import Actions, Array, Prefix
+
+Rotations = list[tuple[Array, Convention]]
+"""The columns of each rotation among the actions, and how they are written."""
+
+
+def mix(first: Array, second: Array, share: Array, rotations: Rotations) -> Array:
+    """Rows `share` [rows] of the way from `first` to `second`. Rotations go the short way round."""
+    change = second - first
+    for columns, convention in rotations:
+        change[:, columns] = convention.nearest(second[:, columns], first[:, columns]) - first[:, columns]
+    return first + change * share[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What the robot is to do, in the data set's units: every action key side by side."""
+
+    start: int
+    step: float
+    times: Array
+    """[rows]: seconds from `start`."""
+    values: Array
+    rotations: Rotations
+
+    @property
+    def end(self) -> int:
+        return self.start + round((self.times[-1] + self.step) * SECOND)
+
+    def at(self, origin: int, times: Array) -> Array:
+        """Rows at these seconds from `origin`. Outside the plan, its first or last row stands."""
+        places = np.interp(times + (origin - self.start) / SECOND, self.times, np.arange(len(self.times)))
+        before = places.astype(int)
+        after = np.minimum(before + 1, len(self.times) - 1)
+        return mix(self.values[before], self.values[after], places - before, self.rotations)
+
+
+class Chunker:
+    def __init__(self, robot: Robot, embodiment: Embodiment) -> None:
+        self._offsets = np.array(embodiment.action_offsets, dtype=float)
+        ends = np.cumsum([key.width for key in embodiment.actions.values()])
+        self.columns = {
+            name: np.arange(end - key.width, end)
+            for (name, key), end in zip(embodiment.actions.items(), ends, strict=True)
+        }
+        written: dict[tuple[str, ...], str]
+        written = {(name,): OF_FORMAT[key.pose] for name, key in embodiment.actions.items() if key.pose}
+        for output in robot.outputs.values():
+            if output.pose and output.mode == "absolute":
+                written[output.keys] = output.pose.rotation
+        self._rotations = [(self.columns_of(keys)[3:], CONVENTIONS[name]) for keys, name in written.items()]
+
+    def columns_of(self, keys: tuple[str, ...]) -> Array:
+        return np.concatenate([self.columns[key] for key in keys])
+
+    def duration(self, step: float) -> float:
+        return float(self._offsets[-1] + 1) * step
+
+    def join(self, actions: Actions) -> Array:
+        """A policy's answer as [steps, total width]. Raises Problem unless it is whole and finite."""
+        for name, columns in self.columns.items():
+            expected, given = (len(self._offsets), len(columns)), np.shape(actions.get(name, ()))
+            if given != expected:
+                raise Problem(Cause.BACKEND_FAILED, f"action '{name}': expected shape {expected}, given {given}")
+        joined = np.concatenate([actions[name] for name in self.columns], axis=1, dtype=np.float32)
+        if not np.isfinite(joined).all():
+            name = next(name for name, columns in self.columns.items() if not np.isfinite(joined[:, columns]).all())
+            raise Problem(Cause.NON_FINITE_ACTION, f"the policy gave a non-finite value for action '{name}'")
+        return joined
+
+    def prefix(self, plan: Plan, start: int, step: float, arrival: int, tuning: Tuning) -> Prefix | None:
+        """The plan resampled onto the steps of a chunk that begins at `start` and is due at `arrival`."""
+        times = self._offsets * step
+        # The first step after the arrival is kept too: the command at that moment lies on the way to it.
+        frozen = int(np.searchsorted(times, (arrival - start) / SECOND)) + 1
+        covered = int(np.searchsorted(times, (plan.end - start) / SECOND))
+        overlap = min(frozen + tuning.rtc_ramp_steps, covered, len(times) - 1)
+        if overlap < 1:
+            return None
+        rows = plan.at(start, times[:overlap]).astype(np.float32)
+        actions = {name: rows[:, columns] for name, columns in self.columns.items()}
+        return Prefix(actions, min(frozen, overlap), tuning.rtc_ramp_rate)
+
+    def plan(self, values: Array, start: int, step: float, prefix: Prefix | None) -> Plan:
+        rows = values.astype(float)
+        if prefix:
+            # The model's copy of these rows went through clipping and rounding.
+            for name, columns in self.columns.items():
+                rows[: prefix.frozen, columns] = prefix.actions[name][: prefix.frozen]
+        return Plan(start, step, self._offsets * step, rows, self._rotations)
+
+
+def blend(old: Plan, new: Plan, now: int, seconds: float) -> Plan:
+    """Fades from `old` into `new`, from the first step after `now` on, and no later than `old` ends."""
+    begin = new.times[min(int(np.searchsorted(new.times, (now - new.start) / SECOND)), len(new.times) - 1)]
+    length = max(min(seconds, (old.end - new.start) / SECOND - begin), 1e-3)
+    progress = np.clip((new.times - begin) / length, 0, 1)
+    share = progress * progress * (3 - 2 * progress)
+    return replace(new, values=mix(old.at(new.start, new.times), new.values, share, new.rotations))

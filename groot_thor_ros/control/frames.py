@@ -1,0 +1,130 @@
+"""A camera's messages: which to keep, whether they are alive, and the picture as it was in training."""
+
+from collections import deque
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+
+from groot_thor_ros.control.images import decode_compressed, decode_image
+from groot_thor_ros.control.problems import SECOND, Cause, Problem, staleness
+from groot_thor_ros.control.robot import Camera
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.types import Array, Size
+
+VISIBLE_MOTION = 0.05
+"""Radians or metres: a robot that has moved this far should have changed the picture."""
+LIVE_AFTER = 3
+"""A picture that changed in this many frames running comes from a live camera."""
+_SAMPLE_STRIDE = 211
+_ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
+
+
+def to_frame(camera: Camera, message: Any) -> Array:
+    """RGB uint8 [H, W, 3] of the camera's `size`. Raises InputError."""
+    return arrange(camera, decode_compressed(message) if camera.type == "compressed_image" else decode_image(message))
+
+
+def arrange(camera: Camera, image: Array) -> Array:
+    """Rotate, flip and fit. A picture of the trained aspect ratio needs no `fit`, and is only scaled."""
+    if camera.rotate:
+        image = cv2.rotate(image, _ROTATIONS[camera.rotate])
+    if camera.flip:
+        image = cv2.flip(image, 1 if camera.flip == "horizontal" else 0)
+    given, wanted = Size.of(image), camera.size
+    widening = (wanted.width / wanted.height) / (given.width / given.height)
+    if camera.fit is None and abs(widening - 1) > 0.01:
+        raise InputError(
+            f"expected the shape of {wanted}, given {given}{' after rotating' * bool(camera.rotate)}: "
+            "correct the camera or `size`, or state `fit` (crop, pad or stretch)"
+        )
+    if camera.fit == "crop":
+        kept = _shrunk(given, widening)
+        left, top = (given.width - kept.width) // 2, (given.height - kept.height) // 2
+        image = image[top : top + kept.height, left : left + kept.width]
+    inner = _shrunk(wanted, 1 / widening) if camera.fit == "pad" else wanted
+    if Size.of(image) != inner:
+        image = cv2.resize(image, inner, interpolation=cv2.INTER_AREA)
+    if inner != wanted:
+        across, down = wanted.width - inner.width, wanted.height - inner.height
+        borders = down // 2, down - down // 2, across // 2, across - across // 2
+        image = cv2.copyMakeBorder(image, *borders, cv2.BORDER_CONSTANT)
+    return image
+
+
+def _shrunk(size: Size, widening: float) -> Size:
+    """The largest part of `size` whose aspect ratio is that much wider."""
+    return Size(max(1, round(size.width * min(1, widening))), max(1, round(size.height / max(1, widening))))
+
+
+class Frame:
+    """Decoded at most once, and only if an observation uses it."""
+
+    def __init__(self, camera: Camera, message: Any, stamp: int) -> None:
+        self.camera, self.message, self.stamp = camera, message, stamp
+
+    @cached_property
+    def pixels(self) -> Array:
+        try:
+            return to_frame(self.camera, self.message)
+        except InputError as error:
+            raise Problem(Cause.BAD_IMAGE, f"camera '{self.camera.key}' on {self.camera.topic}: {error}") from None
+
+
+class Feed:
+    """The recent frames of one camera."""
+
+    def __init__(self, camera: Camera) -> None:
+        self.camera = camera
+        self.name = f"camera '{camera.key}' on {camera.topic}"
+        self.frames: deque[Frame] = deque()
+        self._received = 0
+        self._sample = b""
+        self._changes = 0
+        self._live = False
+        self._pose = np.zeros(0)
+        self._unmoved_since: int | None = None
+
+    def receive(self, message: Any, stamp: int, now: int, pose: Array, keep: int, gap: int) -> None:
+        """`pose` is the robot's. Frames are kept for `keep` nanoseconds, unless a `gap` comes between them."""
+        frames = self.frames
+        if frames and not 0 <= stamp - frames[-1].stamp <= gap:
+            frames.clear()
+        elif frames and stamp == frames[-1].stamp:
+            frames.pop()
+        frames.append(Frame(self.camera, message, stamp))
+        while len(frames) > 1 and frames[1].stamp <= stamp - keep:
+            frames.popleft()
+        self._received = now
+
+        sample = np.frombuffer(message.data, np.uint8)[::_SAMPLE_STRIDE].tobytes()
+        if sample != self._sample:
+            self._sample, self._pose, self._unmoved_since = sample, pose, None
+            self._changes += 1
+            self._live |= self._changes > LIVE_AFTER
+            return
+        self._changes = 0
+        self._pose = np.where(np.isnan(self._pose), pose, self._pose)
+        if self._unmoved_since is None and (np.abs(pose - self._pose) > VISIBLE_MOTION).any():
+            self._unmoved_since = now
+
+    def problem(self, now: int, tuning: Tuning) -> Problem | None:
+        if not self.frames:
+            return Problem(Cause.STALE_CAMERA, f"{self.name} has sent nothing yet")
+        if stale := staleness(self.name, self.frames[-1].stamp, self._received, now, tuning.camera_timeout):
+            return Problem(Cause.STALE_CAMERA, stale)
+        if self._live and self._repeats(tuning):
+            return Problem(Cause.FROZEN_CAMERA, f"{self.name} is frozen: it repeats one picture while the robot moves")
+        return None
+
+    def warning(self, tuning: Tuning) -> str | None:
+        """A picture that never changed may be a placeholder for a camera that the robot lacks."""
+        if not self._live and self._repeats(tuning):
+            return f"{self.name} has only ever shown a still picture, though the robot moved"
+        return None
+
+    def _repeats(self, tuning: Tuning) -> bool:
+        since = self._unmoved_since
+        return since is not None and 0 < tuning.frozen_timeout < (self._received - since) / SECOND

@@ -1,0 +1,179 @@
+"""The lifecycle node: `python -m groot_thor_ros.ros.node --ros-args -p robot:=robot.yaml`."""
+
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import rclpy
+from rclpy.clock import Clock, ClockType
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.impl.implementation_singleton import rclpy_implementation
+from rclpy.lifecycle import LifecycleNode, LifecycleState, TransitionCallbackReturn
+from rclpy.signals import SignalHandlerOptions
+from std_srvs.srv import Trigger
+
+from groot_thor_ros.control.problems import Cause, Problem
+from groot_thor_ros.control.tuning import NODE_NAME, RULES, Tuning
+from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.load import load_policy
+from groot_thor_ros.ros import transport
+from groot_thor_ros.ros.parameters import Parameters
+from groot_thor_ros.ros.reports import Reports, Status
+from groot_thor_ros.ros.session import Loader, Session
+
+REPORTS_A_SECOND = 5
+SUCCESS, FAILURE = TransitionCallbackReturn.SUCCESS, TransitionCallbackReturn.FAILURE
+
+
+class PolicyNode(LifecycleNode):
+    """Spin it with a SingleThreadedExecutor, and call `close` at the end."""
+
+    def __init__(self, load: Loader = load_policy, **options: Any) -> None:
+        super().__init__(NODE_NAME, **options)
+        self.interrupted_by = ""
+        """The name of a signal that asks the node to end."""
+        self.hung = False
+        """A back end has not returned, and its thread is still there."""
+        self._load = load
+        self._session: Session | None = None
+        self._failure: Problem | None = None
+        self._reports, self._reported = Reports(self), 0
+        self._tuning = Parameters(self, self._check_tuning, self._apply_tuning)
+        self.create_service(Trigger, "~/reset", self._on_reset)
+        self.create_timer(1 / REPORTS_A_SECOND, self._on_report, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        self._refuse_impossible_transitions()
+
+    def on_configure(self, state: LifecycleState) -> TransitionCallbackReturn:
+        session = Session(self, self._reports, lambda: bool(self.interrupted_by))
+        if not self._attempt(Cause.CONFIGURE_FAILED, lambda: session.open(self._tuning.tuning(), self._load)):
+            self._close(session)
+            return FAILURE
+        self._session = session
+        return super().on_configure(state)
+
+    def on_activate(self, state: LifecycleState) -> TransitionCallbackReturn:
+        assert self._session
+        # A full collection of what torch has allocated would take several ticks.
+        gc.freeze()
+        return super().on_activate(state) if self._attempt(Cause.ACTIVATE_FAILED, self._session.activate) else FAILURE
+
+    def on_deactivate(self, state: LifecycleState) -> TransitionCallbackReturn:
+        assert self._session
+        self._session.deactivate(Problem(Cause.DEACTIVATED, "the node was deactivated"))
+        return super().on_deactivate(state)
+
+    def on_cleanup(self, state: LifecycleState) -> TransitionCallbackReturn:
+        self.close()
+        return super().on_cleanup(state)
+
+    def on_shutdown(self, state: LifecycleState) -> TransitionCallbackReturn:
+        self.close()
+        return super().on_shutdown(state)
+
+    def on_error(self, state: LifecycleState) -> TransitionCallbackReturn:
+        self.get_logger().error(f"a transition from {state.label} failed, so the node is cleaning up")
+        self.close()
+        return super().on_error(state)
+
+    def close(self) -> None:
+        """Hold the robot if it is moving, then free the policy."""
+        session, self._session, self._failure = self._session, None, None
+        if session:
+            try:
+                why = f"the node got {self.interrupted_by}" if self.interrupted_by else "the node is shutting down"
+                session.deactivate(Problem(Cause.SHUTDOWN, why))
+                self._reports.flush()
+            finally:
+                self._close(session)
+
+    def _close(self, session: Session) -> None:
+        if not session.close():
+            self.hung = True
+            self.get_logger().error("the back end has not returned, so its memory cannot be freed: restart the node")
+        gc.unfreeze()
+
+    def _attempt(self, cause: Cause, work: Callable[[], None]) -> bool:
+        """rclpy would swallow a transition's exception without a word."""
+        self._failure = None
+        try:
+            work()
+        except Exception as error:
+            expected = isinstance(error, InputError | BackendError)
+            self._failure = Problem(cause, str(error) if expected else traceback.format_exc())
+            self._reports.forget()
+            self._report(diagnose=True)
+        return self._failure is None
+
+    def _report(self, diagnose: bool) -> None:
+        if self._session and not self._failure:
+            self._session.report(diagnose)
+            return
+        status = Status(cause=str(self._failure.cause), message=self._failure.message) if self._failure else Status()
+        self._reports.publish_status(status, self.get_clock().now().nanoseconds, diagnose, bool(self._failure))
+
+    def _on_report(self) -> None:
+        self._reported += 1
+        if self._session:
+            self._session.survey()
+        self._report(diagnose=self._reported % REPORTS_A_SECOND == 0)
+
+    def _on_reset(self, request: Trigger.Request, response: Trigger.Response) -> Trigger.Response:
+        response.success = self._session is not None
+        response.message = self._session.reset() if self._session else "the node is not configured"
+        return response
+
+    def _check_tuning(self, tuning: Tuning, changed: list[str]) -> None:
+        if self._session:
+            for name in (name for name in changed if not RULES[name].live):
+                raise InputError(f"{name} can be set only while the node is unconfigured: clean up first")
+            self._session.check(tuning)
+
+    def _apply_tuning(self, tuning: Tuning) -> None:
+        if self._session:
+            self._session.retune(tuning)
+
+    def _refuse_impossible_transitions(self) -> None:
+        """Asked for one by its number, such as a second activate, rclpy raises out of the executor."""
+        service = self._service_change_state
+        change_state = service.callback
+
+        def guarded(request: Any, response: Any) -> Any:
+            try:
+                return change_state(request, response)
+            except rclpy_implementation.RCLError:
+                self.get_logger().warning(f"transition {request.transition.id} is not possible from this state")
+                return response
+
+        service.callback = guarded
+
+
+def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
+    os.environ.update(transport.environment())
+    # A thread that wants the interpreter otherwise waits up to 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    # rclpy's own handlers would close the context, and with it the way to send a hold.
+    rclpy.init(args=args, signal_handler_options=SignalHandlerOptions.NO)
+    node = PolicyNode(load)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: setattr(node, "interrupted_by", signal.Signals(number).name))
+    executor = SingleThreadedExecutor()
+    executor.add_node(node)
+    try:
+        while not node.interrupted_by:
+            executor.spin_once()
+    finally:
+        node.close()
+        executor.shutdown()
+        node.destroy_node()
+        rclpy.shutdown()
+    if node.hung:
+        os._exit(1)  # The interpreter cannot end cleanly under a thread that is stuck in native code.
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,281 @@
+"""Everything that exists from configure to cleanup: the policy, the loop, and their topics and timers."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from threading import RLock
+from typing import Any, Protocol
+
+from rclpy.clock import Clock, ClockType
+from rclpy.node import Node
+from std_msgs.msg import String
+
+from groot_thor_ros.control.drives import Command
+from groot_thor_ros.control.fit import check_limits
+from groot_thor_ros.control.loop import Actor, Job, Loop, Phase
+from groot_thor_ros.control.problems import SECOND, Cause, Problem
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.robot_file import read_robot
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.types import Size
+from groot_thor_ros.ros import transport
+from groot_thor_ros.ros.inputs import Inputs, wait_for_description
+from groot_thor_ros.ros.outputs import GripperOutput, TopicOutput, open_output
+from groot_thor_ros.ros.reports import INACTIVE, Reports, Status, Timing, Timings
+from groot_thor_ros.ros.worker import Worker
+
+CLOSE_WAIT = 5.0
+
+
+class Engine(Protocol):
+    name: str
+    precision: str
+
+
+class NodePolicy(Actor, Protocol):
+    """What the node needs of a policy."""
+
+    @property
+    def backend(self) -> Engine: ...
+
+    def warm_up(self, sizes: Mapping[str, Size]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Loader = Callable[..., NodePolicy]
+"""Takes the arguments of `load_policy`."""
+
+
+class Session:
+    """The executor and the worker both drive the loop, under one lock that inference does not hold."""
+
+    def __init__(self, node: Node, reports: Reports, interrupted: Callable[[], bool]) -> None:
+        self._node, self._reports, self._interrupted = node, reports, interrupted
+        self._clock = node.get_clock()
+        self._lock = RLock()
+        self._worker = Worker()
+        self._owned = ExitStack()
+        self._policy: NodePolicy | None = None
+        self._outputs: dict[str, TopicOutput | GripperOutput] = {}
+        self._timers: list[Any] = []
+        self._timings = Timings()
+        self._stopped_by: Problem | None = None
+        self._unheard: list[str] = []
+
+    @property
+    def active(self) -> bool:
+        return bool(self._timers)
+
+    def open(self, tuning: Tuning, load: Loader) -> None:
+        """Call `close` whether or not this raises."""
+        robot = self._read_robot(tuning)
+        policy = self._await(partial(self._load, load, robot, tuning))
+        self._inputs = Inputs(self._node, robot, policy.embodiment)
+        self._owned.callback(self._inputs.close)
+        self.loop = Loop(robot, policy, tuning, self._send, self._inputs.take)
+        for output in () if tuning.dry_run else robot.outputs.values():
+            self._outputs[output.name] = open_output(self._node, output, self._on_problem)
+            self._owned.callback(self._outputs[output.name].close)
+        self._await(partial(policy.warm_up, robot.sizes))
+        self.loop.latencies[0] = min(self._await(partial(_seconds, policy.warm_up, robot.sizes)) for _ in range(2))
+        instructions = self._node.create_subscription(String, "~/instruction", self._on_instruction, 10)
+        self._owned.callback(self._node.destroy_subscription, instructions)
+
+        logger, grippers = self._node.get_logger(), [j for output in robot.outputs.values() for j in output.grippers]
+        logger.info(
+            f"configured {policy.embodiment.tag}: {policy.backend.name} back end in {policy.backend.precision}, "
+            f"about {self.loop.latencies[0] * 1e3:.0f} ms a chunk, chunking {self.loop.chunking}"
+            + f", grippers {', '.join(grippers)}" * bool(grippers)
+            + ". Dry run: nothing is commanded" * tuning.dry_run
+        )
+        for warning in self.loop.fit_warnings:
+            logger.warning(warning)
+
+    def activate(self) -> None:
+        self.loop.check_pace(self.loop.tuning)
+        self._inputs.match_publishers()
+        # Simulated time paces the loop. The wall clock does not, as a step back in it would stall every timer.
+        simulated = self._node.get_parameter("use_sim_time").value
+        clock = self._clock if simulated else Clock(clock_type=ClockType.STEADY_TIME)
+        with self._lock:
+            self._inputs.take()  # Nothing tells how long an unstamped message has waited here.
+            self._stopped_by = None
+            self._timers = [self._node.create_timer(1 / self.loop.tuning.rate_hz, self._on_tick, clock=clock)]
+            for name, link in self._outputs.items():
+                if rate := link.output.rate_hz:
+                    self._timers.append(self._node.create_timer(1 / rate, partial(self._on_stream, name), clock=clock))
+            self.report()
+
+    def deactivate(self, why: Problem) -> None:
+        if not self.active:
+            return
+        with self._driving() as now:
+            timers, self._timers, self._stopped_by = self._timers, [], why
+            for timer in timers:
+                self._node.destroy_timer(timer)
+            self.loop.stop(now)
+        for output in self._outputs.values():
+            output.flush()
+
+    def close(self) -> bool:
+        """Whether the back end let go. A hung one is closed if it ever returns."""
+        with self._lock:
+            self._owned.close()
+        closing = self._worker.submit(self._unload)
+        if not self._worker.close(0.5 if self._interrupted() else CLOSE_WAIT):
+            return False
+        closing.result()
+        return True
+
+    def retune(self, tuning: Tuning) -> None:
+        with self._lock:
+            before, self.loop.tuning = self.loop.chunking, tuning
+            if self.active and (period := round(SECOND / tuning.rate_hz)) != self._timers[0].timer_period_ns:
+                self._timers[0].timer_period_ns = period
+        if self.loop.chunking != before:
+            self._node.get_logger().info(f"chunking is now {self.loop.chunking}")
+
+    def check(self, tuning: Tuning) -> None:
+        with self._lock:
+            self.loop.check_tuning(tuning)
+            if self.active:
+                self.loop.check_pace(tuning)
+
+    def reset(self) -> str:
+        with self._driving():
+            was = self.loop.problem if self.loop.state is Phase.FAULT else None
+            self.loop.reset()
+            return f"cleared {was.cause}" if was else "there was no fault"
+
+    def survey(self) -> None:
+        """Look at who publishes and who listens. It takes too long for a tick."""
+        with self._lock:
+            self._inputs.match_publishers()
+            self._unheard = [link.output.topic for link in self._outputs.values() if not link.is_heard()]
+
+    def report(self, diagnose: bool = False) -> None:
+        with self._lock:
+            loop, now, (state, problem) = self.loop, self._now(), self._state()
+            assert self._policy
+            advice = transport.advice() if problem and problem.cause is Cause.STALE_CAMERA else None
+            status = Status(
+                state=state,
+                cause=str(problem.cause) if problem else "",
+                message=". ".join(filter(None, (problem.message if problem else None, advice))),
+                warnings=[*loop.warnings(now), *(f"nobody listens on {topic}" for topic in self._unheard)]
+                * self.active,
+                instruction=loop.instruction,
+                backend=self._policy.backend.name,
+                precision=self._policy.backend.precision,
+                chunking=loop.chunking,
+                dry_run=loop.tuning.dry_run,
+                ticks=loop.ticks,
+                skipped_ticks=loop.skipped_ticks,
+                chunks=loop.chunks,
+                limited_commands=loop.governor.limited_commands,
+                limited=loop.governor.limited(now),
+                **self._timings.summary(state == Phase.RUNNING),
+            )
+            self._reports.publish_status(status, now, diagnose, failed=state == Phase.FAULT)
+
+    def _read_robot(self, tuning: Tuning) -> Robot:
+        if not tuning.robot:
+            raise InputError(
+                "the parameter robot is not set: give the path of a robot file (`groot_thor init` writes one)"
+            )
+        robot = read_robot(tuning.robot)
+        if robot.needs_urdf and (tuning.robot_description or not tuning.dry_run):
+            robot = robot.with_urdf(tuning.robot_description or wait_for_description(self._node, self._interrupted))
+        if not tuning.dry_run:
+            check_limits(robot)  # The loop does so too, but only after the weights have loaded.
+        return robot
+
+    def _load(self, load: Loader, robot: Robot, tuning: Tuning) -> NodePolicy:
+        options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
+        self._policy = load(robot.policy, **options)
+        return self._policy
+
+    def _unload(self) -> None:
+        if self._policy:
+            self._policy.close()
+
+    def _await(self, work: Callable[[], Any]) -> Any:
+        future = self._worker.submit(work)
+        while not wait([future], 0.1).done:
+            if self._interrupted():
+                raise InputError("interrupted")
+        return future.result()
+
+    def _now(self) -> int:
+        return self._clock.now().nanoseconds
+
+    def _state(self) -> tuple[str, Problem | None]:
+        if self.active or self.loop.state is Phase.FAULT:
+            return str(self.loop.state), self.loop.problem
+        return INACTIVE, self._stopped_by
+
+    @contextmanager
+    def _driving(self) -> Iterator[int]:
+        """Gives the time for a call into the loop. A fault of our own stops the robot like any other."""
+        with self._lock:
+            now = self._now()
+            try:
+                yield now
+            except Exception as error:
+                self.loop.fault(Problem(Cause.INTERNAL, f"{type(error).__name__}: {error}"), now)
+            state, problem = self._state()
+            if self._reports.is_news(state, str(problem.cause) if problem else ""):
+                self.report()
+
+    def _send(self, command: Command) -> None:
+        self._outputs[command.output.name].send(command)
+
+    def _on_instruction(self, message: String) -> None:
+        with self._driving() as now:
+            self.loop.instruct(message.data, now)
+
+    def _on_problem(self, problem: Problem) -> None:
+        with self._driving() as now:
+            if self.loop.state is Phase.RUNNING:
+                self.loop.fault(problem, now)
+
+    def _on_stream(self, name: str) -> None:
+        with self._driving() as now:
+            self.loop.stream(name, now)
+
+    def _on_tick(self) -> None:
+        began = time.perf_counter()
+        with self._driving() as now:
+            if job := self.loop.tick(now):
+                self._worker.submit(partial(self._infer, job, began))
+            if self.loop.state is Phase.RUNNING:
+                for output in self._outputs.values():
+                    output.retry()
+
+    def _infer(self, job: Job, began: float) -> None:
+        """On the worker, which publishes the answer itself rather than wait for the executor to wake."""
+        assert self._policy
+        try:
+            job.observation  # noqa: B018  Decoding is the node's time, not the policy's.
+            start = time.perf_counter()
+            actions = job.run(self._policy)
+            inference = time.perf_counter() - start
+        except Exception as error:
+            with self._driving() as now:
+                self.loop.fail(job, error, now)
+            return
+        with self._driving() as now:
+            if chunk := self.loop.finish(job, actions, now):
+                total, age = time.perf_counter() - began, (now - job.snapshot.oldest) / SECOND
+                self._timings.append(Timing(now, inference * 1e3, total * 1e3, age * 1e3, self.loop.governor.jerk))
+                self._reports.publish_chunk(chunk, self._policy.embodiment, self._timings[-1])
+
+
+def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start

@@ -1,0 +1,179 @@
+"""The node as its own process, with a real checkpoint, on the wall clock."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("rclpy")
+
+import rclpy
+from diagnostic_msgs.msg import DiagnosticArray
+from lifecycle_msgs.msg import Transition
+from lifecycle_msgs.srv import ChangeState
+from rclpy.executors import SingleThreadedExecutor
+from sensor_msgs.msg import Image, JointState
+from std_msgs.msg import String
+from support.controller import SECOND, TrajectoryController
+from support.dds_rig import DOMAIN, PATIENCE, from_ros, to_ros
+from support.rig import JOINTS, image, joint_state, make_robot, write_robot
+from trajectory_msgs.msg import JointTrajectory
+
+NODE = ["-m", "groot_thor_ros.ros.node"]
+WITHOUT_MESSAGES = "import sys; sys.modules['groot_thor_ros.msg'] = None"
+# A policy that takes this many seconds, once it has got the arm moving.
+SCRIPTED = """
+import sys, time
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.ros.node import main
+from support.policies import ScriptedPolicy
+class Slow(ScriptedPolicy):
+    def act(self, *arguments, **options):
+        time.sleep({latency} if len(self.calls) > 2 else 0)
+        return super().act(*arguments, **options)
+sys.exit(main(load=lambda source, **_: Slow(open_checkpoint(source).embodiment(), lambda seconds: 0.5)))
+"""
+PATIENT = dict.fromkeys(("camera_timeout", "state_timeout", "inference_timeout"), 10) | {"speed": 0.05}
+
+
+class Session:
+    """A node process, and an arm that follows it."""
+
+    def __init__(self, context, path, command):
+        self.peer = peer = rclpy.create_node("arm", context=context, enable_rosout=False)
+        self.executor = SingleThreadedExecutor(context=context)
+        self.executor.add_node(peer)
+        self.controller, self.output = TrajectoryController(JOINTS, np.zeros(6)), make_robot().outputs["arm"]
+        self.trajectories, self.reports = [], []
+        peer.create_subscription(JointTrajectory, self.output.topic, self._obey, 10)
+        peer.create_subscription(
+            DiagnosticArray, "/diagnostics", lambda m: self.reports.append(m.status[0].message), 10
+        )
+        self._joints = peer.create_publisher(JointState, "/joint_states", 10)
+        self._camera = peer.create_publisher(Image, "/front/image_raw", 1)
+        self._instruction = peer.create_publisher(String, "/groot_policy/instruction", 1)
+        self._transitions = peer.create_client(ChangeState, "/groot_policy/change_state")
+        self._random = np.random.default_rng(0)
+        peer.create_timer(0.02, self._sense)
+
+        settings = {"robot": path, "tracking_timeout": 0, **PATIENT}
+        arguments = [word for name, value in settings.items() for word in ("-p", f"{name}:={value}")]
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.process = subprocess.Popen(
+            [sys.executable, *command, "--ros-args", *arguments],
+            env={**os.environ, "ROS_DOMAIN_ID": str(DOMAIN), "PYTHONPATH": os.pathsep.join(paths)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def change(self, transition):
+        self.wait(self._transitions.service_is_ready)
+        future = self._transitions.call_async(ChangeState.Request(transition=Transition(id=transition)))
+        self.wait(future.done)
+        return future.result().success
+
+    def start(self):
+        self.wait(lambda: self.reports)  # By now each side has found the other.
+        assert self.change(Transition.TRANSITION_CONFIGURE) and self.change(Transition.TRANSITION_ACTIVATE)
+        self.wait(lambda: self.controller.accepted >= 8)
+
+    def wait(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, self.reports[-1:]
+            self.executor.spin_once(timeout_sec=0.02)
+
+    def end(self, number):
+        self.process.send_signal(number)
+        self.wait(lambda: self.process.poll() is not None)
+        return self.process.stderr.read()
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+        self.executor.shutdown()
+        self.peer.destroy_node()
+
+    def _obey(self, message):
+        positions, stamp, times, velocities, names = from_ros(self.output, message)
+        self.trajectories.append((stamp, times, positions, velocities))
+        # Judged as of its stamp: how late a loaded machine delivers it is not the node's doing.
+        self.controller.receive(
+            stamp or time.time_ns(), self.controller.reference, stamp, names, times, positions, velocities
+        )
+
+    def _sense(self):
+        now = time.time_ns()
+        self._joints.publish(to_ros(joint_state(now, JOINTS, self.controller.update(now))))
+        self._camera.publish(to_ros(image(now, self._random.integers(0, 256, (24, 32, 3), np.uint8))))
+        self._instruction.publish(String(data="pick up the cube"))
+        if self.reports and self.reports[-1].startswith("fault: clock_jump"):  # The machine stalled the node.
+            self._instruction.publish(String())
+
+
+@pytest.fixture(scope="module")
+def robot_file(tmp_path_factory):
+    from groot_thor_ros.model.synthetic import Robot, write_checkpoint
+
+    folder, keys = tmp_path_factory.mktemp("process"), {"single_arm": 5, "gripper": 1}
+    write_checkpoint(
+        folder / "checkpoint", robots={"new_embodiment": Robot(("front",), keys, keys, {"single_arm": 0.2})}
+    )
+    return write_robot(folder)
+
+
+@pytest.fixture
+def launch(context, robot_file):
+    sessions = []
+
+    def start(*command):
+        sessions.append(Session(context, robot_file, command))
+        return sessions[-1]
+
+    yield start
+    for session in sessions:
+        session.close()
+        assert not session.controller.rejected
+
+
+def expect_hold(session, number):
+    log = session.end(number)
+    session.wait(lambda: session.trajectories[-1][0] == 0 and any("shutdown" in report for report in session.reports))
+    _, _, positions, velocities = session.trajectories[-1]
+    assert not np.ptp(positions, axis=0).any() and not velocities.any()
+    assert log.count(f"the node got {number.name}") == 1 and "Traceback" not in log
+    return log
+
+
+def test_a_checkpoint_drives_the_arm_until_sigint(launch):
+    session = launch(*NODE)
+    session.start()
+    assert not session.change(Transition.TRANSITION_ACTIVATE)
+    session.wait(lambda: np.abs(session.controller.reference).max() > 0.01)
+    log = expect_hold(session, signal.SIGINT)
+    assert session.process.returncode == 0
+    assert "torch back end" in log and "chunking rtc" in log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize("latency", [0.038, 0.12, 1e6])
+def test_a_signal_holds_the_arm_whatever_the_back_end_is_doing(launch, number, latency):
+    session = launch("-c", SCRIPTED.format(latency=latency))
+    session.start()
+    log = expect_hold(session, number)
+    assert ("has not returned" in log) == (session.process.returncode == 1)
+    assert latency < 1 or "has not returned" in log
+
+
+def test_a_killed_node_without_generated_messages_leaves_the_arm_at_rest(launch):
+    session = launch("-c", WITHOUT_MESSAGES + SCRIPTED.format(latency=0.01))
+    session.start()
+    assert "~/status and ~/action_chunk are absent" in session.end(signal.SIGKILL)
+    for stamp, times, _, velocities in session.trajectories:
+        assert times[-1] <= 0.5 * SECOND and not velocities[-1].any()
+        assert stamp or not velocities.any()

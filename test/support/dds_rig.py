@@ -1,0 +1,224 @@
+"""The real node, over real DDS, in lockstep with the simulated arm: /clock moves only when the node is done."""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import rclpy
+from diagnostic_msgs.msg import DiagnosticArray
+from geometry_msgs.msg import PoseStamped
+from rclpy.executors import SingleThreadedExecutor, TimeoutException
+from rclpy.lifecycle import TransitionCallbackReturn
+from rclpy.parameter import Parameter
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.signals import SignalHandlerOptions
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import Image, JointState
+from std_msgs.msg import String
+from std_srvs.srv import Trigger
+from support.controller import SECOND
+from support.rig import World
+
+from groot_thor_ros.control.robot import GRIPPER_TYPES
+from groot_thor_ros.control.robot_file import read_robot
+from groot_thor_ros.ros.inputs import interface
+from groot_thor_ros.ros.node import PolicyNode
+from groot_thor_ros.ros.outputs import to_time
+from groot_thor_ros.ros.reports import ActionChunk, PolicyStatus
+
+SUCCESS = TransitionCallbackReturn.SUCCESS
+DOMAIN = 1 + os.getpid() % 100
+PATIENCE = 60
+
+
+@contextmanager
+def ros_context():
+    assert os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] == "LOCALHOST"
+    context = rclpy.Context()
+    rclpy.init(args=[], context=context, domain_id=DOMAIN, signal_handler_options=SignalHandlerOptions.NO)
+    try:
+        yield context
+    finally:
+        rclpy.shutdown(context=context)
+
+
+def nanoseconds(stamp):
+    return stamp.sec * SECOND + stamp.nanosec
+
+
+def to_ros(message):
+    """One of the rig's plain messages as rclpy's."""
+    if hasattr(message, "position"):
+        real = JointState(name=message.name, position=list(message.position))
+    elif hasattr(message, "pose"):
+        real = PoseStamped()
+        for part in ("position", "orientation"):
+            for axis, value in vars(getattr(message.pose, part)).items():
+                setattr(getattr(real.pose, part), axis, float(value))
+    else:
+        real = Image(**{name: value for name, value in vars(message).items() if name != "header"})
+    real.header.stamp, real.header.frame_id = to_time(nanoseconds(message.header.stamp)), message.header.frame_id
+    return real
+
+
+def from_ros(output, message):
+    """A command as the arguments of `World.obey`."""
+    if output.type == "joint_trajectory":
+        points = message.points
+        assert not any(point.effort for point in points)
+        times = np.array([nanoseconds(point.time_from_start) for point in points])
+        positions, velocities = (np.array([getattr(p, part) for p in points]) for part in ("positions", "velocities"))
+        return positions, nanoseconds(message.header.stamp), times, velocities, message.joint_names
+    if output.type == "float64_multi_array":
+        return (np.array(message.data),)
+    assert message.header.frame_id == output.frame
+    is_pose = output.type == "pose_stamped"
+    parts = (
+        (message.pose.position, message.pose.orientation) if is_pose else (message.twist.linear, message.twist.angular)
+    )
+    values = [getattr(part, axis) for part in parts for axis in "xyzw" if hasattr(part, axis)]
+    return np.array(values), nanoseconds(message.header.stamp)
+
+
+class GatedPolicy:
+    """Each call blocks its thread until the rig lets it go."""
+
+    def __init__(self, policy):
+        self._policy = policy
+        self.entered, self.release = threading.Semaphore(0), threading.Semaphore(0)
+
+    def __getattr__(self, name):
+        return getattr(self._policy, name)
+
+    def act(self, observation, *, seed, prefix):
+        self.entered.release()
+        self.release.acquire()
+        return self._policy.act(observation, seed=seed, prefix=prefix)
+
+
+class DdsRig(World):
+    def __init__(self, context, path, policy=None, latency=0.03, reliable=True, stamped=True, **parameters):
+        super().__init__(read_robot(path), policy, latency)
+        self.gate, self.stamped = GatedPolicy(self.policy), stamped
+        parameters = {"robot": str(path), "use_sim_time": True, **parameters}
+        self.node = PolicyNode(
+            lambda source, **options: self.gate,
+            context=context,
+            enable_rosout=False,
+            parameter_overrides=[Parameter(name, value=value) for name, value in parameters.items()],
+        )
+        self.peer = peer = rclpy.create_node(
+            "rig", context=context, start_parameter_services=False, enable_rosout=False
+        )
+        self.executor = SingleThreadedExecutor(context=context)
+        self.executor.add_node(self.node)
+        self.executor.add_node(peer)
+
+        self.diagnostics, self.statuses, self.chunks = [], [], []
+        peer.create_subscription(DiagnosticArray, "/diagnostics", lambda m: self.diagnostics.extend(m.status), 100)
+        if PolicyStatus:
+            peer.create_subscription(PolicyStatus, "/groot_policy/status", self.statuses.append, 100)
+            peer.create_subscription(ActionChunk, "/groot_policy/action_chunk", self.chunks.append, 100)
+        for output in self.robot.outputs.values():
+            if output.type not in GRIPPER_TYPES:
+                obey = lambda message, output=output: self.obey(output, *from_ros(output, message))  # noqa: E731
+                peer.create_subscription(interface(output.type), output.topic, obey, 10)
+        qos = QoSProfile(depth=5, reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT)
+        self.publishers = {
+            topic: peer.create_publisher(interface(kind), topic, qos) for topic, kind in self.robot.inputs.items()
+        }
+        self._clock = peer.create_publisher(Clock, "/clock", 10)
+        self._instructions = peer.create_publisher(String, "/groot_policy/instruction", 10)
+        self._reset = peer.create_client(Trigger, "/groot_policy/reset")
+        self._inferring_since, self._jobs = None, 0
+        self._show_time()
+
+    def activate(self):
+        assert self.node.trigger_configure() == SUCCESS, self.report["message"]
+        assert self.node.trigger_activate() == SUCCESS, self.report["message"]
+        listeners = [self._instructions, *self.publishers.values()]
+        self.wait(lambda: all(publisher.get_subscription_count() for publisher in listeners))
+        return self.run(0.1)
+
+    def start(self):
+        self.activate().instruct("pick up the cube")
+        return self
+
+    def instruct(self, text):
+        self._instructions.publish(String(data=text))
+        self.settle()
+
+    def reset(self):
+        return self.call(self._reset, Trigger.Request())
+
+    def call(self, client, request):
+        self.wait(client.service_is_ready)
+        future = client.call_async(request)
+        self.wait(future.done)
+        return future.result()
+
+    @property
+    def report(self):
+        """The latest diagnostics, by key."""
+        self.settle()
+        return {entry.key: entry.value for entry in self.diagnostics[-1].values}
+
+    def next_report(self):
+        seen = len(self.diagnostics)
+        self.wait(lambda: len(self.diagnostics) > seen)
+        return self.report
+
+    def wait(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, "gave up waiting"
+            self.executor.spin_once(timeout_sec=0.01)
+
+    def settle(self):
+        """Run every callback that is ready. Within a process, DDS has delivered a message when `publish` returns."""
+        while True:
+            try:
+                task, _, _ = self.executor.wait_for_ready_callbacks(timeout_sec=0)
+            except TimeoutException:
+                return
+            task()
+            task.result()
+
+    def deliver(self, topic, message):
+        real = to_ros(message)
+        if not self.stamped:
+            real.header.stamp = to_time(0)
+        self.publishers[topic].publish(real)
+
+    def turn(self):
+        self._show_time()
+        session = self.node._session
+        job = session and session.loop._job
+        if job and self._inferring_since is None:
+            self.wait(lambda: self.gate.entered.acquire(timeout=0.01) or session.loop._job is not job)
+            self._inferring_since = self._steps if session.loop._job is job else None
+        if job and self._inferring_since is not None and self._is_answered():
+            self.policy.seconds, self.policy.step = (job.snapshot.stamp - self.began) / SECOND, job.step
+            self._inferring_since = None
+            self.gate.release.release()
+            session._worker.submit(int).result(PATIENCE)
+            self.settle()
+
+    def close(self):
+        self.gate.release.release(1000)
+        self.node.close()
+        self.executor.shutdown()
+        self.node.destroy_node()
+        self.peer.destroy_node()
+
+    def _is_answered(self):
+        # An answer that is due before the next step comes before that step's tick.
+        return (self._steps - self._inferring_since + 1) * self.STEP > self.latency * SECOND
+
+    def _show_time(self):
+        self.wait(self._clock.get_subscription_count)
+        self._clock.publish(Clock(clock=to_time(self.now)))
+        self.wait(lambda: self.node.get_clock().now().nanoseconds == self.now)
+        self.settle()
