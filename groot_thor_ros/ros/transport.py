@@ -40,3 +40,10 @@ def advice() -> str | None:
         "Linux allows only small socket buffers here, so large images may be lost. Run "
         f"`sudo sysctl -w net.core.rmem_max=67108864`, or start the cameras with {PROFILE}={profile('shared_memory')}"
     )
+
+
+def isolate() -> None:
+    """Keep this process and its children on loopback, whatever the user has set up for a real robot."""
+    for name in (*_USERS_SETTINGS, "ROS_STATIC_PEERS", "ROS_DISCOVERY_SERVER"):
+        os.environ.pop(name, None)
+    os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"

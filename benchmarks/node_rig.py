@@ -1,0 +1,126 @@
+"""The robots that `node.py` feeds to the node, and their checkpoints and robot files."""
+
+import json
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pyarrow.parquet as pq
+
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.files import read_json
+from groot_thor_ros.core.types import Array, Size
+from groot_thor_ros.data.metadata import Metadata, read_metadata
+
+REACH = 0.2
+"""Radians by which a chunk of random actions may leave the measured state."""
+
+
+def joints_of(key: str, width: int) -> list[str]:
+    return [f"{key}_{column}" for column in range(width)]
+
+
+def all_joints(embodiment: Embodiment) -> tuple[str, ...]:
+    return tuple(joint for name, key in embodiment.state.items() for joint in joints_of(name, key.width))
+
+
+class Mannequin:
+    """Goes where it is told, less a weak pull toward its start that keeps it off its limits. Its cameras see noise."""
+
+    instruction = "pick up the red block and put it in the bowl"
+
+    def __init__(self, embodiment: Embodiment) -> None:
+        self.joints = all_joints(embodiment)
+        self._start = self._positions = np.concatenate([key.statistics.mean for key in embodiment.state.values()])
+        self._noise: dict[str, Array] = {}
+
+    def positions(self) -> Array:
+        return self._positions
+
+    def step(self, targets: Array, seconds: float) -> None:
+        self._positions = targets + 0.1 * (self._start - targets)
+
+    def render(self, camera: str, size: Size) -> Array:
+        if camera not in self._noise:
+            self._noise[camera] = np.random.default_rng(0).integers(0, 256, (8, *size[::-1], 3), dtype=np.uint8)
+        return self._noise[camera][int(time.time() * 30) % 8]
+
+
+class Recording:
+    """The first episode of a LeRobot v2 data set, forth and back by the wall clock. It ignores commands."""
+
+    def __init__(self, embodiment: Embodiment, folder: Path) -> None:
+        dataset = read_metadata(folder)
+
+        def path(pattern: str, **names: str) -> Path:
+            return folder / dataset.info.text(pattern).format(episode_chunk=0, episode_index=0, **names)
+
+        table = pq.read_table(path("data_path")).to_pydict()
+        tasks = [json.loads(line) for line in (folder / "meta/tasks.jsonl").read_text().splitlines()]
+        self.instruction = next(task["task"] for task in tasks if task["task_index"] == table["task_index"][0])
+        self.joints, self._fps = all_joints(embodiment), dataset.fps
+        parts = map(dataset.state, embodiment.state)
+        self._states = np.hstack([np.array(table[part.column])[:, part.span] for part in parts])
+        self._frames = {
+            key: _read_video(path("video_path", video_key=dataset.camera(key).feature)) for key in embodiment.cameras
+        }
+
+    def positions(self) -> Array:
+        return self._states[self._index()]
+
+    def step(self, targets: Array, seconds: float) -> None:
+        pass
+
+    def render(self, camera: str, size: Size) -> Array:
+        return self._frames[camera][self._index()]
+
+    def _index(self) -> int:
+        last = len(self._states) - 1
+        return abs(int(time.time() * self._fps) % (2 * last) - last)
+
+
+def _read_video(path: Path) -> list[Array]:
+    video, frames = cv2.VideoCapture(str(path)), []
+    while (frame := video.read()[1]) is not None:
+        frames.append(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
+    if not frames:
+        raise SystemExit(f"OpenCV cannot read {path}")
+    return frames
+
+
+def write_random_checkpoint(folder: Path, size: str, dataset: Metadata | None) -> None:
+    """For the data set's robot, or for an arm with three cameras. Every action is relative, and so stays near."""
+    import torch
+
+    from groot_thor_ros.model.synthetic import Robot, write_checkpoint
+
+    cameras, keys = ("front", "side", "wrist"), {"arm": 7, "gripper": 1}
+    if dataset:
+        statistics = read_json(dataset.folder / "meta/stats.json")
+        parts = {key: dataset.state(key) for key in dataset.modality.section("state")}
+        cameras = tuple(dataset.modality.section("video"))
+        keys = {key: [statistics[part.column][end][part.span] for end in ("min", "max")] for key, part in parts.items()}
+    robot = Robot(cameras, keys, keys, relative=dict.fromkeys(keys, REACH))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    write_checkpoint(folder, size=size, robots={"new_embodiment": robot}, device=device)
+
+
+def write_robot_file(path: Path, policy: Path, embodiment: Embodiment, sizes: dict[str, Size], fps: float) -> None:
+    """Commands each action key that has a state key of its name and width, within limits as wide as a turn."""
+    state = {name: joints_of(name, key.width) for name, key in embodiment.state.items()}
+    keys = [name for name, key in embodiment.actions.items() if not key.pose and len(state.get(name, ())) == key.width]
+    joints = [joint for key in keys for joint in state[key]]
+    output = {"type": "joint_trajectory", "topic": "joint_trajectory", "mode": "absolute"}
+    wiring = {
+        "version": 1,
+        "policy": str(policy.resolve()),
+        "embodiment": embodiment.tag,
+        "dataset_fps": fps,
+        "cameras": {key: {"topic": f"camera_{n}/image_raw", "size": sizes[key]} for n, key in enumerate(sizes)},
+        "state": {name: {"topic": "joint_states", "joints": names} for name, names in state.items()},
+        "outputs": {"arm": {**output, "keys": keys, "joints": joints}},
+        "ignore": [name for name in embodiment.actions if name not in keys],
+        "limits": {joint: {"position": [-3.2, 3.2], "velocity": 5} for joint in joints},
+    }
+    path.write_text(json.dumps(wiring, indent=2))

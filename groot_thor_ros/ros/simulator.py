@@ -1,0 +1,59 @@
+"""Puts a simulated world on the topics of a robot file, as a robot's drivers would."""
+
+import array
+from collections.abc import Callable
+
+import numpy as np
+from rclpy.node import Node
+from rclpy.qos import qos_profile_sensor_data
+from sensor_msgs.msg import Image, JointState
+from trajectory_msgs.msg import JointTrajectory
+
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.core.types import Array
+from groot_thor_ros.demo.world import Follower, World
+
+
+def publish_cameras(node: Node, robot: Robot, world: World, rate_hz: float) -> None:
+    publishers = {
+        camera: node.create_publisher(Image, camera.topic, qos_profile_sensor_data) for camera in robot.cameras.values()
+    }
+
+    def publish() -> None:
+        for camera, publisher in publishers.items():
+            width, height = camera.size
+            message = Image(width=width, height=height, step=3 * width, encoding="rgb8")
+            message.header.stamp = node.get_clock().now().to_msg()
+            message.data = array.array("B", world.render(camera.key, camera.size).tobytes())
+            publisher.publish(message)
+
+    node.create_timer(1 / rate_hz, publish)
+
+
+def drive_joints(
+    node: Node, robot: Robot, world: World, rate_hz: float, on_trajectory: Callable[[float, Array], None]
+) -> None:
+    """Steps the world and publishes its joints. `on_trajectory` gets the time of arrival and [points, joints]."""
+    [state_topic], [output] = {state.topic for state in robot.state.values()}, robot.outputs.values()
+    publisher = node.create_publisher(JointState, state_topic, qos_profile_sensor_data)
+    follower, message, clock = Follower(world.positions()), JointState(name=list(world.joints)), node.get_clock()
+    stepped = clock.now().nanoseconds / 1e9
+
+    def step() -> None:
+        nonlocal stepped
+        now = clock.now()
+        last, stepped = stepped, now.nanoseconds / 1e9
+        world.step(follower.at(stepped), stepped - last)
+        message.header.stamp, message.position = now.to_msg(), world.positions().tolist()
+        publisher.publish(message)
+
+    def follow(trajectory: JointTrajectory) -> None:
+        now, stamp = clock.now().nanoseconds / 1e9, trajectory.header.stamp
+        start = (stamp.sec + stamp.nanosec / 1e9) or now
+        offsets = [point.time_from_start.sec + point.time_from_start.nanosec / 1e9 for point in trajectory.points]
+        points = np.array([point.positions for point in trajectory.points])
+        follower.follow(now, start + np.array(offsets), points, [world.joints.index(j) for j in trajectory.joint_names])
+        on_trajectory(now, points)
+
+    node.create_timer(1 / rate_hz, step)
+    node.create_subscription(JointTrajectory, output.topic, follow, 10)
