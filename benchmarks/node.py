@@ -21,6 +21,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from groot_thor_ros.msg import ActionChunk, PolicyStatus
 from node_rig import Mannequin, Recording, write_random_checkpoint, write_robot_file
 from rclpy.executors import SingleThreadedExecutor
 
@@ -34,7 +35,6 @@ from groot_thor_ros.core.timing import Latency
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.data.metadata import read_metadata
 from groot_thor_ros.demo.world import World
-from groot_thor_ros.msg import ActionChunk, PolicyStatus
 from groot_thor_ros.ros.process import NodeError, NodeProcess, node_process, peer_node
 from groot_thor_ros.ros.simulator import drive_joints, publish_cameras
 

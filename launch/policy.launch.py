@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from launch import LaunchContext, LaunchDescription
 from launch.actions import DeclareLaunchArgument, EmitEvent, LogInfo, OpaqueFunction, RegisterEventHandler
 from launch.conditions import IfCondition
 from launch.events import matches_action
@@ -17,6 +16,7 @@ from groot_thor_ros.control.tuning import NODE_NAME, read_tuning
 from groot_thor_ros.core.files import read_yaml
 from groot_thor_ros.ros import transport
 from groot_thor_ros.share import share_folder
+from launch import LaunchContext, LaunchDescription
 
 ARGUMENTS = {
     "robot": ("", "The robot file. May be left out if params_file sets it."),
