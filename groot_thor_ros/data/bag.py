@@ -1,0 +1,127 @@
+"""A bag as a stream of messages: rosbag2 in MCAP or sqlite3, split or compressed, and ROS 1."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice, takewhile
+from pathlib import Path
+
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.data.clock import CLOCK_TOPIC, Message, on_simulated_time
+from groot_thor_ros.data.messages import UNDECODABLE, deserializer, header_stamp
+from groot_thor_ros.data.parts import Part, Scratch, find_parts
+from groot_thor_ros.data.selection import select_episodes
+from groot_thor_ros.data.storage.blocks import Channel
+
+_SAME_CLOCK = 200_000_000
+"""Nanoseconds by which the freshest stamps may differ from the recorder's clock."""
+
+
+def absolute(topic: str) -> str:
+    return topic if topic.startswith("/") else f"/{topic}"
+
+
+class Bag:
+    """One episode. Topics may be named with or without their leading slash."""
+
+    def __init__(self, index: int, parts: Sequence[Part]) -> None:
+        self.index = index
+        self.path = parts[0].path.parent if len(parts) > 1 else parts[0].path
+        self.types = {absolute(each.topic): each.type for part in parts for each in part.file.channels.values()}
+        self.start, self.end = min(part.file.start for part in parts), max(part.file.end for part in parts)
+        """Log times in nanoseconds."""
+        self.corrupt: Counter[str] = Counter()
+        """By topic, the messages that the latest reading could not deserialise."""
+        self._first_corrupt: dict[str, int] = {}
+        self._parts = parts
+        self._offset = 0
+        self._simulated = False
+        if self.end < self.start:
+            cut = ": it was cut short before any was written whole" if parts[0].file.cut_short else ""
+            raise InputError(f"{self.path} has no messages{cut}")
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) / 1e9
+
+    @property
+    def origin(self) -> int:
+        """The start, on the clock that `messages` follows."""
+        return self.start + self._offset
+
+    @property
+    def notes(self) -> list[str]:
+        """What was wrong with the bag, as far as it has been read."""
+        notes = []
+        for part in self._parts:
+            if part.file.cut_short:
+                reached = max(part.file.end - self.start, 0) / 1e9
+                notes.append(f"{part.path} is cut short (truncated); it was read as far as it goes, {reached:.1f} s")
+            if damaged := len(part.file.damaged) - part.file.cut_short * bool(part.file.damaged):
+                notes.append(f"{part.path} has {damaged} damaged blocks, whose messages are lost")
+        for topic, count in self.corrupt.items():
+            first = (self._first_corrupt[topic] - self.start) / 1e9
+            notes.append(f"{self.path}: skipped {count} corrupt messages on {topic}, the first at {first:.3f} s")
+        if self._offset and not self._simulated:
+            notes.append(
+                f"{self.path}: the stamps are {self._offset / 1e9:+.3f} s from the recorder's clock, so theirs is "
+                "used; a live node must be on the same clock as its inputs"
+            )
+        return notes
+
+    def require(self, topics: Mapping[str, str]) -> None:
+        """Raises InputError unless the bag has these topics, with these types."""
+        for topic, expected in topics.items():
+            found = self.types.get(absolute(topic))
+            if found is None:
+                listed = ", ".join(f"{name} ({kind.rpartition('/')[2]})" for name, kind in sorted(self.types.items()))
+                missing = [name for name in topics if absolute(name) not in self.types]
+                raise InputError(f"{self.path} lacks {', '.join(missing)}. It has: {listed}")
+            if found != expected:
+                raise InputError(f"{self.path}: {topic} holds {found}, but the robot file expects {expected}")
+
+    def follow_clock_of(self, topics: Collection[str]) -> None:
+        """Time messages by the clock that stamps these topics: the recorder's, /clock, or one at a fixed offset."""
+        stamped = (message for message in islice(self._logged(topics), 1000) if header_stamp(message.value))
+        if first := next(stamped, None):
+            early = [first, *takewhile(lambda message: message.logged - first.logged < _SAME_CLOCK, stamped)]
+            offset = max(header_stamp(message.value) - message.logged for message in early)
+            self._offset = offset if abs(offset) > _SAME_CLOCK else 0
+            self._simulated = bool(self._offset) and any(True for _ in self._logged([CLOCK_TOPIC]))
+
+    def messages(self, topics: Collection[str]) -> Iterator[Message]:
+        """In the order of arrival, under the names given. Those that the bag lacks are left out."""
+        if self._simulated:
+            return on_simulated_time(self._logged([*topics, CLOCK_TOPIC]))
+        return self._logged(topics, self._offset)
+
+    def records(self, topics: Collection[str]) -> Iterator[tuple[int, Channel, bool, bytes | memoryview]]:
+        """Each message's log time, its channel, whether it is of ROS 1, and its bytes."""
+        wanted = {absolute(topic) for topic in topics}
+        for part in self._parts:
+            channels = {key: each for key, each in part.file.channels.items() if absolute(each.topic) in wanted}
+            if channels:
+                for logged, key, data in part.file.records(part.readable(), channels):
+                    yield logged, channels[key], part.file.ros1, data
+
+    def _logged(self, topics: Collection[str], offset: int = 0) -> Iterator[Message]:
+        names = {spelling: topic for topic in topics for spelling in (absolute(topic), absolute(topic)[1:])}
+        for topic in topics:
+            del self.corrupt[topic]
+        for logged, channel, ros1, data in self.records(topics):
+            topic, read = names[channel.topic], deserializer(channel, ros1)
+            try:
+                value = read(data)
+            except UNDECODABLE:
+                self.corrupt[topic] += 1
+                self._first_corrupt.setdefault(topic, logged)
+            else:
+                yield Message(logged + offset, logged, topic, value)
+
+
+@contextmanager
+def open_bags(path: Path, episodes: Sequence[int] | None = None, notes: list[str] | None = None) -> Iterator[list[Bag]]:
+    """The bags at `path`, numbered from 0 in the order of their names. Missing files go into `notes`."""
+    with closing(Scratch()) as scratch:
+        found = dict(enumerate(find_parts(path, scratch, [] if notes is None else notes)))
+        yield [Bag(index, found[index]) for index in select_episodes({index: index for index in found}, episodes, path)]

@@ -1,0 +1,218 @@
+"""The episodes of a LeRobot data set, version 2 or 3, as observations and recorded actions."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from groot_thor_ros.control.images import decode_compressed
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import Fields, read_text, refuse_lfs_pointer
+from groot_thor_ros.core.types import Array, Observation, Size
+from groot_thor_ros.data.metadata import Part, read_metadata
+from groot_thor_ros.data.selection import select_episodes
+from groot_thor_ros.data.video import read_frames
+
+
+@dataclass(frozen=True)
+class Episode:
+    index: int
+    length: int
+    table: Path
+    videos: dict[str, tuple[Path, float]]
+    """By camera key: the file, and the second at which the episode starts in it."""
+
+    @property
+    def missing(self) -> Path | None:
+        files = [self.table, *(path for path, _ in self.videos.values())]
+        return next((path for path in files if not path.is_file()), None)
+
+
+class Dataset:
+    """A data set as one embodiment sees it. `episodes` picks by index; the default is all that are on disk."""
+
+    def __init__(self, folder: Path, embodiment: Embodiment, episodes: Sequence[int] | None = None) -> None:
+        self.metadata = metadata = read_metadata(folder)
+        self.fps = metadata.fps
+        self.notes: list[str] = []
+        self._embodiment = embodiment
+        self._cameras = {key: metadata.camera(key) for key in embodiment.cameras}
+        self._state = {key: metadata.state(key) for key in embodiment.state}
+        self._task_column = metadata.task_column(embodiment.language_key)
+        self._tasks = self._read_tasks()
+        self._loaded: tuple[Path, pa.Table] | None = None
+        self.episodes = self._choose({episode.index: episode for episode in self._read_episodes()}, episodes)
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return {key: camera.size for key, camera in self._cameras.items()}
+
+    def observations(
+        self, episode: Episode, steps: Sequence[int], instruction: str | None = None
+    ) -> Iterator[Observation]:
+        """One for each of the ascending `steps`. History from before the episode repeats its first frame."""
+        embodiment, rows = self._embodiment, self._rows(episode)
+        state = {
+            key: _values(rows, part, embodiment.state[key].width, f"{episode.table}: state '{key}'")
+            for key, part in self._state.items()
+        }
+        tasks = _column(rows, self._task_column, str(episode.table)).to_pylist()
+
+        def history(offsets: tuple[int, ...]) -> Array:
+            return np.clip(np.add.outer(steps, offsets), 0, episode.length - 1)
+
+        frames = history(embodiment.frame_offsets)
+        needed = np.unique(frames).tolist()
+        moments = zip(needed, *(self._frames(episode, rows, key, needed) for key in self._cameras), strict=True)
+        held: dict[int, list[Array]] = {}
+        for step, wanted, state_rows in zip(steps, frames.tolist(), history(embodiment.state_offsets), strict=True):
+            held = {index: images for index, images in held.items() if index >= min(wanted)}
+            while max(wanted) not in held:
+                index, *held[index] = next(moments)
+            yield Observation(
+                images={key: [held[index][at] for index in wanted] for at, key in enumerate(self._cameras)},
+                state={key: values[state_rows] for key, values in state.items()},
+                instruction=self._task(tasks[step], episode) if instruction is None else instruction,
+            )
+
+    def actions(self, episode: Episode) -> dict[str, Array]:
+        """What the demonstrator did: by action key, [length, dim] in the data set's units."""
+        rows = self._rows(episode)
+        return {
+            name: _values(rows, self.metadata.action(name), key.width, f"{episode.table}: action '{name}'")
+            for name, key in self._embodiment.actions.items()
+        }
+
+    def _choose(self, listed: dict[int, Episode], wanted: Sequence[int] | None) -> list[Episode]:
+        chosen = select_episodes(listed, wanted, self.metadata.folder)
+        absent = [episode for episode in chosen if episode.missing]
+        if absent and (wanted or len(absent) == len(chosen)):
+            raise InputError(f"episode {absent[0].index} is not on disk: there is no {absent[0].missing}")
+        if absent:
+            self.notes.append(
+                f"left out {len(absent)} of {len(chosen)} episodes whose files are missing, such as {absent[0].missing}"
+            )
+        return [episode for episode in chosen if not episode.missing]
+
+    def _read_tasks(self) -> dict[int, str]:
+        meta = self.metadata.folder / "meta"
+        if self.metadata.version == 2 or not (meta / "tasks.parquet").exists():
+            return {row.integer("task_index", least=0): row.text("task") for row in _lines(meta / "tasks.jsonl")}
+        # The text is the index of a pandas table, which is stored under one of two names.
+        return {
+            row.integer("task_index", least=0): row.text("task" if "task" in row else "__index_level_0__")
+            for row in _records(meta / "tasks.parquet")
+        }
+
+    def _read_episodes(self) -> Iterator[Episode]:
+        meta = self.metadata.folder / "meta"
+        if self.metadata.version == 2:
+            rows = list(_lines(meta / "episodes.jsonl"))
+        else:
+            rows = [row for path in sorted(meta.glob("episodes/*/*.parquet")) for row in _records(path)]
+        videos = {key: camera.feature for key, camera in self._cameras.items() if camera.is_video}
+        for row in rows:
+            yield Episode(
+                index=row.integer("episode_index", least=0),
+                length=row.integer("length"),
+                table=self._path("data_path", row, "data"),
+                videos={
+                    key: (
+                        self._path("video_path", row, f"videos/{feature}", video_key=feature),
+                        row.number(f"videos/{feature}/from_timestamp") if self.metadata.version == 3 else 0.0,
+                    )
+                    for key, feature in videos.items()
+                },
+            )
+
+    def _path(self, pattern: str, episode: Fields, group: str, **names: Any) -> Path:
+        info = self.metadata.info
+        if self.metadata.version == 2:
+            index = episode.integer("episode_index", least=0)
+            names |= {"episode_index": index, "episode_chunk": index // info.integer("chunks_size", 1000)}
+        else:
+            names |= {name: episode.integer(f"{group}/{name}", least=0) for name in ("chunk_index", "file_index")}
+        try:
+            return self.metadata.folder / info.text(pattern).format(**names)
+        except (LookupError, ValueError, AttributeError):
+            raise info.wrong(pattern, f"a path with no other fields than {', '.join(names)}") from None
+
+    def _rows(self, episode: Episode) -> pa.Table:
+        if not self._loaded or self._loaded[0] != episode.table:  # In version 3, episodes share a file.
+            self._loaded = episode.table, _read_table(episode.table)
+        rows = self._loaded[1]
+        if self.metadata.version == 3:
+            mine = np.flatnonzero(_column(rows, "episode_index", str(episode.table)).to_numpy() == episode.index)
+            rows = rows.slice(mine[0] if len(mine) else 0, len(mine))
+        if len(rows) < episode.length:
+            raise InputError(f"{episode.table} has {len(rows)} of episode {episode.index}'s {episode.length} frames")
+        return rows.slice(0, episode.length)
+
+    def _frames(self, episode: Episode, rows: pa.Table, key: str, indices: list[int]) -> Iterator[Array]:
+        if key in episode.videos:
+            yield from read_frames(*episode.videos[key], indices)
+            return
+        files = _column(rows, self._cameras[key].feature, str(episode.table))
+        for index in indices:
+            try:
+                yield decode_compressed(SimpleNamespace(format="image", data=files[index].as_py()["bytes"]))
+            except (InputError, TypeError, KeyError) as error:
+                raise InputError(f"{episode.table}: camera '{key}', frame {index}: {error}") from None
+
+    def _task(self, value: Any, episode: Episode) -> str:
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, str):
+            return value
+        if not isinstance(value, int | float) or value not in self._tasks:
+            raise InputError(f"{episode.table}: {self._task_column} is {value}, which is not in the list of tasks")
+        return self._tasks[int(value)]
+
+
+def _lines(path: Path) -> Iterator[Fields]:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                yield Fields(json.loads(line), f"{path}, line {number}")
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise InputError(f"{path}, line {number}: not valid JSON: {error}") from None
+
+
+def _read_table(path: Path) -> pa.Table:
+    refuse_lfs_pointer(path)
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")], False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _records(path: Path) -> Iterator[Fields]:
+    return (Fields(row, str(path)) for row in _read_table(path).to_pylist())
+
+
+def _column(rows: pa.Table, name: str, where: str) -> pa.ChunkedArray:
+    if name not in rows.column_names:
+        raise InputError(f"{where}: there is no column '{name}', only {', '.join(rows.column_names)}")
+    return rows[name]
+
+
+def _values(rows: pa.Table, part: Part, width: int, where: str) -> Array:
+    """float64 [rows, width]."""
+    column = _column(rows, part.column, where).combine_chunks()
+    try:
+        flat = column.flatten() if pa.types.is_nested(column.type) else column
+        values = flat.to_numpy(zero_copy_only=False).astype(np.float64).reshape(len(rows), -1)[:, part.span]
+    except (TypeError, ValueError, AttributeError):
+        raise InputError(f"{where}: column '{part.column}' must hold the same count of numbers in each row") from None
+    if values.shape[1] != width:
+        raise InputError(f"{where} has {values.shape[1]} values by modality.json, but {width} in the policy")
+    if not (finite := np.isfinite(values).all(axis=1)).all():
+        raise InputError(f"{where} is not finite at frame {finite.argmin()} of the episode")
+    return values

@@ -1,0 +1,66 @@
+"""Between a bag's bytes and messages, through `rosbags`."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from rosbags.serde import SerdeError
+from rosbags.typesys import Stores, TypesysError, get_types_from_msg, get_typestore
+from rosbags.typesys.store import Typestore
+
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.data.storage.blocks import UNREADABLE, Channel, decompress
+from groot_thor_ros.share import share_folder
+
+ACTION_CHUNK = "groot_thor_ros/msg/ActionChunk"
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+UNDECODABLE = (*UNREADABLE, SerdeError, ValueError)
+
+Deserializer = Callable[[bytes | memoryview], Any]
+
+
+@cache
+def ros2_types() -> Typestore:
+    """The standard messages, which are the same in every distribution as far as they are used here, and ours."""
+    store = get_typestore(Stores.ROS2_JAZZY)
+    store.register(get_types_from_msg((share_folder() / "msg/ActionChunk.msg").read_text(), ACTION_CHUNK))
+    return store
+
+
+@cache
+def deserializer(channel: Channel, ros1: bool) -> Deserializer:
+    """Raises one of `UNDECODABLE` for a corrupt message. Arrays are views of the data."""
+    store = get_typestore(Stores.ROS1_NOETIC) if ros1 else ros2_types()
+    try:
+        if channel.type == ACTION_CHUNK and channel.definition:  # As it was in the release that recorded it.
+            store = get_typestore(Stores.EMPTY)
+            store.register(get_types_from_msg(channel.definition, channel.type))
+        layout = store.get_msgdef(channel.type)
+    except (TypesysError, KeyError):
+        raise InputError(f"cannot read the {channel.type} on {channel.topic}") from None
+
+    # These leave out rosbags' check of the length, which fails on the padding that rclpy's serialiser adds.
+    def from_ros1(data: bytes | memoryview) -> Any:
+        return layout.deserialize_ros1(data, 0, layout.cls, store)[0]
+
+    def from_cdr(data: bytes | memoryview) -> Any:
+        if data[0]:
+            data = unpacked(data)
+        read = layout.deserialize_cdr_le if data[1] else layout.deserialize_cdr_be
+        return read(memoryview(data)[4:], 0, layout.cls, store)[0]
+
+    return from_ros1 if ros1 else from_cdr
+
+
+def unpacked(data: bytes | memoryview) -> bytes | memoryview:
+    """The CDR of a message that rosbag2 may have compressed on its own."""
+    return decompress(data, "zstd") if data[:4] == ZSTD_MAGIC else data
+
+
+def nanoseconds(stamp: Any) -> int:
+    return stamp.sec * 10**9 + stamp.nanosec
+
+
+def header_stamp(message: Any) -> int:
+    """In nanoseconds; 0 where the message has none."""
+    return nanoseconds(message.header.stamp) if hasattr(message, "header") else 0
