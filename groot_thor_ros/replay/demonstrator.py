@@ -1,0 +1,141 @@
+"""What the demonstrator did in a bag: the commands that were recorded, or else how the robot went on to move."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from groot_thor_ros.control.problems import SECOND
+from groot_thor_ros.control.robot import GRIPPER_TYPES, MESSAGE_TYPES, TWIST_AXES, Output, Robot
+from groot_thor_ros.control.rotations import CONVENTIONS, rpy_to_matrix
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.poses import matrix_to_rotvec, quaternion_to_matrix
+from groot_thor_ros.core.types import Array
+from groot_thor_ros.data.bag import Bag, absolute
+from groot_thor_ros.data.clock import Message
+from groot_thor_ros.replay.evaluation import Evaluation, Prediction
+from groot_thor_ros.replay.tracks import POSE, Track
+
+_LATE = SECOND // 2
+"""How long after its stamp a measurement may arrive."""
+_KEPT = 5 * SECOND
+"""How much earlier than the present an observation may have been made."""
+
+
+class _Source(NamedTuple):
+    output: Output
+    tracks: list[Track]
+    rates: bool
+    """The tracks hold velocities, and not positions or poses."""
+
+
+class Demonstrator:
+    """Holds each prediction until the bag has got past it, and then scores it."""
+
+    def __init__(self, bag: Bag, robot: Robot, evaluation: Evaluation, prefer: str) -> None:
+        """`prefer` is commands, states or auto."""
+        self._bag, self._robot, self._evaluation = bag, robot, evaluation
+        self._waiting: deque[Prediction] = deque()
+        self._next_look = 0
+        self.tracks: dict[str, Track] = {}
+        """By topic."""
+        self._sources = []
+        for output in robot.outputs.values():
+            source = (prefer != "states" and self._commands(output)) or (prefer != "commands" and self._states(output))
+            if source:
+                self._sources.append(source)
+            elif prefer == "commands" and output.type not in GRIPPER_TYPES:
+                bag.require({output.topic: MESSAGE_TYPES[output.type]})
+                raise InputError(f"{bag.path} has no commands on {output.topic}")
+            else:
+                evaluation.results.note(f"nothing recorded tells what output '{output.name}' should have done")
+
+    def expect(self, prediction: Prediction) -> None:
+        self._waiting.append(prediction)
+
+    def receive(self, message: Message) -> None:
+        if not 0 < self._next_look - message.time <= SECOND + _LATE:  # Scoring in batches is much faster.
+            went_back = message.time < self._next_look
+            self.score(self._next_look if went_back else message.time, everything=went_back)
+            self._next_look = message.time + SECOND
+        if message.topic in self.tracks:
+            self.tracks[message.topic].receive(message)
+
+    def score(self, now: int, everything: bool) -> None:
+        """The predictions that ended before `now`, or all as far as `now`."""
+        waiting, due = self._waiting, []
+        while waiting and (everything or waiting[0].times[-1] + waiting[0].step * SECOND + _LATE < now):
+            due.append(waiting.popleft())
+        if due:
+            times = np.concatenate([each.times for each in due])
+            steps = np.repeat([each.step for each in due], [len(each.times) for each in due])
+            joints = self._evaluation.results.joints
+            recorded = np.full((len(times), len(joints.names)), np.nan)
+            for source in self._sources:
+                recorded[:, joints.spans[source.output.name]] = self._actions(source, times, steps)
+            recorded[times > now] = np.nan
+            following = [*due[1:], waiting[0] if waiting else None]
+            for prediction, rows, after in zip(due, np.split(recorded, len(due)), following, strict=True):
+                self._evaluation.score(prediction, rows, int(after.times[0]) if after else None)
+        for track in self.tracks.values():
+            track.forget(min(now - _KEPT, int(waiting[0].times[0]) if waiting else now))
+
+    def _commands(self, output: Output) -> _Source | None:
+        recorded = self._bag.types.get(absolute(output.topic)) == MESSAGE_TYPES[output.type]
+        if not recorded or not any(True for _ in self._bag.records([output.topic])):
+            return None
+        track = self.tracks[output.topic] = Track(output.type, measured=False, names=output.joints)
+        self._evaluation.results.recorded[output.name] = f"commands on {output.topic}"
+        rates = output.type == "twist_stamped" or (output.type, output.mode) == ("float64_multi_array", "velocity")
+        return _Source(output, [track], rates)
+
+    def _states(self, output: Output) -> _Source | None:
+        robot, joints = self._robot, set(output.joints)
+        topics = [output.pose.topic] if output.pose else [robot.feedback[j] for j in joints & set(robot.feedback)]
+        topics += [state.topic for state in robot.state.values() if joints & set(state.joints)]
+        topics = sorted({topic for topic in topics if absolute(topic) in self._bag.types})
+        if not topics:
+            return None
+        for topic in topics:
+            entries = {
+                index: joint
+                for state in robot.state.values()
+                if state.topic == topic
+                for index, joint in zip(state.indices or range(len(state.joints)), state.joints, strict=False)
+            }
+            names = tuple(entries.get(index, "") for index in range(max(entries, default=-1) + 1))
+            self.tracks.setdefault(topic, Track(robot.inputs[topic], measured=True, names=names))
+        self._evaluation.results.recorded[output.name] = f"future states on {', '.join(topics)}"
+        return _Source(output, [self.tracks[topic] for topic in topics], rates=False)
+
+    def _actions(self, source: _Source, times: Array, steps: Array) -> Array:
+        """The actions, in ROS units, that would have made the node send or reach what was recorded."""
+        output = source.output
+
+        def read(at: Array, names: tuple[str, ...]) -> Array:
+            return np.fmax.reduce([track.at(at, names) for track in source.tracks])
+
+        later = times + np.round(steps * SECOND).astype(np.int64)
+        if source.rates:
+            moves = read(times, output.columns) * steps[:, None]
+        elif output.joints:
+            if output.mode == "absolute":
+                return read(times, output.joints)
+            moves = read(later, output.joints) - read(times, output.joints)
+        else:
+            assert output.pose
+            position, rotation = _tool(output, read(times, POSE))
+            if output.mode == "absolute":
+                return np.hstack([position, CONVENTIONS[output.pose.rotation].from_matrix(rotation)])
+            reached, turned = _tool(output, read(later, POSE))
+            twist = np.hstack([reached - position, matrix_to_rotvec(turned @ rotation.swapaxes(1, 2))])
+            moves = twist[:, [TWIST_AXES.index(axis) for axis in output.columns]]
+        return moves if output.mode == "delta" else moves * self._robot.dataset_fps
+
+
+def _tool(output: Output, poses: Array) -> tuple[Array, Array]:
+    """From poses as published, [n, 7], to the tool's positions and rotation matrices."""
+    assert output.pose
+    with np.errstate(invalid="ignore"):
+        rotations = quaternion_to_matrix(poses[:, 3:])
+    return poses[:, :3] + rotations @ output.pose.tool_xyz, rotations @ rpy_to_matrix(np.array(output.pose.tool_rpy))

@@ -1,0 +1,149 @@
+"""The two kinds of recording, each played into an evaluation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from groot_thor_ros.control.problems import SECOND
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.data.bag import Bag
+from groot_thor_ros.data.inputs import Inputs, node_topic, require_inputs
+from groot_thor_ros.data.messages import ACTION_CHUNK, header_stamp
+from groot_thor_ros.replay.demonstrator import Demonstrator
+from groot_thor_ros.replay.evaluation import Evaluation, Query
+from groot_thor_ros.replay.follower import Follower
+from groot_thor_ros.replay.joints import Joints
+from groot_thor_ros.replay.statistics import FrameCount
+from groot_thor_ros.replay.ticker import Ticker
+
+if TYPE_CHECKING:
+    from groot_thor_ros.data.dataset import Dataset
+
+NVIDIA_HORIZON = 16
+Progress = Callable[[float], None]
+"""Takes the share of the work that is done."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    tuning: Tuning
+    instruction: str | None = None
+    """Takes the place of those recorded."""
+    steps: int | None = None
+    """Only this many of the data set's frames from the start of each episode."""
+    recorded: str = "auto"
+    latency: float = 0.0
+    fresh: bool = False
+    """Ignore the chunks of a live run."""
+
+
+class BagSource:
+    """Checks that the bags have what the robot needs, before any policy is loaded."""
+
+    def __init__(self, bags: Sequence[Bag], robot: Robot, settings: Settings) -> None:
+        self._robot, self._settings = robot, settings
+        self.sizes = robot.sizes
+        self._plans: list[tuple[Bag, Inputs | str]] = []
+        for bag in bags:
+            topic = None if settings.fresh else node_topic(bag, "action_chunk", ACTION_CHUNK)
+            if topic and any(True for _ in bag.records([topic])):
+                require_inputs(bag, {camera.topic: camera.type for camera in robot.cameras.values()})
+                self._plans.append((bag, topic))
+            else:
+                self._plans.append((bag, Inputs(bag, robot, settings.instruction)))
+
+    def joints(self, embodiment: Embodiment) -> Joints:
+        return Joints.of_robot(self._robot) if self._robot.outputs else Joints.of_policy(embodiment)
+
+    def horizon(self, embodiment: Embodiment) -> int:
+        return self._settings.tuning.execution_horizon or embodiment.horizon
+
+    def play(self, evaluation: Evaluation, progress: Progress) -> None:
+        robot, settings, results = self._robot, self._settings, evaluation.results
+        most = settings.steps / robot.dataset_fps if settings.steps else np.inf
+        total, done, obstacle = sum(min(bag.seconds, most) for bag, _ in self._plans) or 1, 0.0, ""
+        for bag, plan in self._plans:
+            driver: Follower | Ticker
+            if isinstance(plan, str):
+                driver = Follower(bag, plan, robot, evaluation)
+            else:
+                driver = Ticker(plan, robot, settings.tuning, settings.latency, evaluation)
+            demonstrator = Demonstrator(bag, robot, evaluation, settings.recorded)
+            episode = results.start_episode(bag.index, str(bag.path), bag.origin)
+            counts = {camera.topic: FrameCount() for camera in robot.cameras.values()}
+            now = 0
+            for message in driver.play(episode, demonstrator):
+                demonstrator.receive(message)
+                now = message.time
+                if message.topic in counts:
+                    if (seconds := (message.logged - bag.start) / SECOND) >= most:
+                        break
+                    counts[message.topic].add(header_stamp(message.value) or now)
+                    progress((done + seconds) / total)
+            demonstrator.score(now, everything=True)
+            for key, camera in robot.cameras.items():
+                results.frames[key] += counts[camera.topic].received
+                results.dropped_frames[key] += counts[camera.topic].dropped
+            results.note(*bag.notes)
+            if not episode.inferences:
+                obstacle = f"{bag.path} gives no observation to act on: {driver.obstacle}"
+                results.note(obstacle)
+            done += min(bag.seconds, most)
+        if not results.inferences:
+            raise InputError("; ".join([obstacle, *self._plans[-1][0].notes]))
+
+
+class DatasetSource:
+    """As in NVIDIA's open-loop evaluation: infer, take some steps of the chunk, and infer again after them."""
+
+    def __init__(self, dataset: "Dataset", robot: Robot | None, settings: Settings) -> None:
+        self._dataset, self._robot, self._settings = dataset, robot, settings
+        self.sizes = dataset.sizes
+
+    def joints(self, embodiment: Embodiment) -> Joints:
+        if self._robot and self._robot.outputs:
+            return Joints.of_robot(self._robot)
+        return Joints.of_policy(embodiment, self._dataset.metadata)
+
+    def horizon(self, embodiment: Embodiment) -> int:
+        return self._settings.tuning.execution_horizon or min(NVIDIA_HORIZON, embodiment.horizon)
+
+    def play(self, evaluation: Evaluation, progress: Progress) -> None:
+        dataset, settings, results = self._dataset, self._settings, evaluation.results
+        results.note(*dataset.notes, *self._mismatches())
+        results.recorded = dict.fromkeys(results.joints.spans or results.joints.keys, "the data set's actions")
+        offsets = evaluation.offsets[: evaluation.horizon]
+        lengths = [min(source.length, settings.steps or source.length) for source in dataset.episodes]
+        total, done, origin = sum(lengths), 0, 0
+        for source, length in zip(dataset.episodes, lengths, strict=True):
+            episode = results.start_episode(source.index, str(source.table), origin)
+            actions = results.joints.rows(dataset.actions(source))
+            steps = range(0, length, int(offsets[-1] - offsets[0]) + 1)
+            observations = dataset.observations(source, steps, settings.instruction)
+            for number, (step, observation) in enumerate(zip(steps, observations, strict=True)):
+                stamp = origin + round(step * SECOND / dataset.fps)
+                query = Query(stamp, 1 / dataset.fps, observation, settings.tuning.seed + number)
+                prediction, rows = evaluation.infer(episode, query)[1], step + offsets
+                inside = (rows >= 0) & (rows < length)
+                recorded = np.where(inside[:, None], actions[np.clip(rows, 0, length - 1)], np.nan)
+                evaluation.score(prediction, recorded, origin + round((length - 0.5) * SECOND / dataset.fps))
+                progress((done + step) / total)
+            done, origin = done + length, origin + (int(length / dataset.fps) + 2) * SECOND
+
+    def _mismatches(self) -> list[str]:
+        robot, fps = self._robot, self._dataset.fps
+        if robot is None:
+            return []
+        found = [
+            f"{robot.path} gives camera '{key}' the size {robot.sizes[key]}, but the data set has {size}"
+            for key, size in self.sizes.items()
+            if robot.sizes[key] != size
+        ]
+        if abs(robot.dataset_fps / fps - 1) > 0.01:
+            found.append(f"{robot.path} has dataset_fps: {robot.dataset_fps:g}, but the data set has {fps:g}")
+        return found

@@ -1,0 +1,135 @@
+"""The node's loop, driven by a bag's clock instead of timers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from groot_thor_ros.control.fit import check_limits, unfamiliar_state
+from groot_thor_ros.control.loop import CLOCK_GAP, Job, Loop, Phase
+from groot_thor_ros.control.problems import SECOND, Cause, Problem
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.types import Actions
+from groot_thor_ros.data.bag import Bag
+from groot_thor_ros.data.clock import Message
+from groot_thor_ros.data.inputs import STRING, Inputs
+from groot_thor_ros.replay.demonstrator import Demonstrator
+from groot_thor_ros.replay.evaluation import Evaluation, Query
+from groot_thor_ros.replay.results import Episode, Fault
+
+_LONGEST_SILENCE = 15 * SECOND
+"""Longer than any time-out. Nothing happens in the rest of a gap, so the loop is not ticked through it."""
+
+
+class Ticker:
+    """The recorded robot does not follow these commands, so tracking is not checked; a fault is counted and reset."""
+
+    def __init__(self, inputs: Inputs, robot: Robot, tuning: Tuning, latency: float, evaluation: Evaluation) -> None:
+        """Each answer arrives `latency` seconds after its tick."""
+        self._inputs, self._evaluation, self._results = inputs, evaluation, evaluation.results
+        self._margin, self._latency = tuning.state_margin, round(latency * SECOND)
+        tuning = replace(tuning, tracking_timeout=0, state_margin=1e9)
+        try:
+            robot = _with_limits(robot, tuning, inputs.bag)
+        except InputError as error:
+            self._results.note(f"the governor was left out. {error}")
+            tuning = replace(tuning, dry_run=True)
+        output = evaluation.output
+        self._loop = loop = Loop(robot, evaluation.policy, tuning, output.command if output else lambda command: None)
+        loop.latencies[0] = latency
+        loop.check_pace(tuning)
+        self._results.note(*loop.fit_warnings)
+        self._timers: list[tuple[int, Callable[[int], None]]] = [(round(SECOND / tuning.rate_hz), self._tick)]
+        for name, each in () if tuning.dry_run else robot.outputs.items():
+            if each.rate_hz:
+                self._timers.append((round(SECOND / each.rate_hz), partial(loop.stream, name)))
+        self._due: list[int] = []
+        self._next = self._now = 0
+        self._answer: tuple[int, Job, Actions] | None = None
+        self._faulted: Cause | None = None
+        self.obstacle = "the recording is shorter than a tick"
+        """Why the latest tick started no inference."""
+
+    def play(self, episode: Episode, demonstrator: Demonstrator) -> Iterator[Message]:
+        """Yields each message once it has been dealt with."""
+        self._episode, self._demonstrator = episode, demonstrator
+        loop, inputs, instruction = self._loop, self._inputs, ""
+        try:
+            for message in inputs.messages(demonstrator.tracks):
+                if message.time > self._next or message.time < self._now:
+                    self._advance(message.time)
+                self._now = message.time
+                if inputs.instruction != instruction:
+                    instruction = inputs.instruction
+                    loop.instruct(instruction, message.time)
+                if message.topic in inputs.topics:
+                    loop.receive(message.topic, message.value, message.time)
+                yield message
+        finally:
+            self._results.limited.update(loop.governor.limited_counts)
+            self._results.note(*loop.observer.warnings())
+
+    def _advance(self, time: int) -> None:
+        """Fire what is due before `time`."""
+        stop = min(time, self._now + _LONGEST_SILENCE)
+        while self._due and self._next < stop:
+            if self._answer and self._answer[0] <= min(self._due):
+                self._deliver(self._answer[0])
+            else:
+                index = self._due.index(now := min(self._due))
+                self._due[index] += self._timers[index][0]
+                self._timers[index][1](now)
+            self._plan_next()
+        if not self._due or time > stop or time < self._now - CLOCK_GAP:
+            self._due = [time + period for period, _ in self._timers]
+            self._deliver(time)
+            self._plan_next()
+
+    def _plan_next(self) -> None:
+        self._next = min(self._due + ([self._answer[0]] if self._answer else []))
+
+    def _deliver(self, now: int) -> None:
+        if self._answer:
+            (_, job, actions), self._answer = self._answer, None
+            if self._loop.finish(job, actions, now):
+                self._faulted = None
+
+    def _tick(self, now: int) -> None:
+        loop = self._loop
+        if job := loop.tick(now):
+            self._start(job, now)
+        if loop.problem and (loop.problem.cause is not Cause.NO_INSTRUCTION or not self._results.faults):
+            self.obstacle = loop.problem.message
+        if loop.state is Phase.FAULT and loop.problem:
+            first = Fault(self._episode.moment(now), loop.problem.message)
+            # A cause that lasts is one stop, however often the reset runs into it.
+            self._results.faults.setdefault(loop.problem.cause, first).count += loop.problem.cause != self._faulted
+            self._faulted = loop.problem.cause
+            loop.reset()
+
+    def _start(self, job: Job, now: int) -> None:
+        try:
+            query = Query(job.snapshot.stamp, job.step, job.observation, job.seed, job.prefix)
+        except Problem as problem:
+            self._loop.fail(job, problem, now)
+            return
+        if not self._episode.inferences:
+            embodiment = self._evaluation.policy.embodiment
+            if unfamiliar := unfamiliar_state(self._loop.robot, embodiment, job.snapshot.state, self._margin):
+                self._results.note(f"the live node would refuse to start: {unfamiliar}")
+        actions, prediction = self._evaluation.infer(self._episode, query)
+        self._demonstrator.expect(prediction)
+        self._answer = now + self._latency, job, actions
+
+
+def _with_limits(robot: Robot, tuning: Tuning, bag: Bag) -> Robot:
+    """Raises InputError where the node would start only as a dry run."""
+    if robot.needs_urdf:
+        topics = [topic for topic, kind in bag.types.items() if kind == STRING and topic.endswith("/robot_description")]
+        urdf = tuning.robot_description or next((message.value.data for message in bag.messages(topics)), "")
+        if not urdf:
+            raise InputError("The limits are to come from the URDF, but the bag has no robot_description")
+        robot = robot.with_urdf(urdf)
+    check_limits(robot)
+    return robot
