@@ -63,7 +63,8 @@ class Shards:
             if (folder / names[0]).exists() and names[0] not in listing.values.values():
                 raise InputError(f"{folder} holds both {names[0]} and an index of other shards: remove the stale one")
             names = sorted({listing.text(tensor) for tensor in listing})
-        files = [_open(folder / name) for name in names]
+        self.paths = [folder / name for name in names]
+        files = [_open(path) for path in self.paths]
         self._files = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
