@@ -2,7 +2,9 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
+from groot_thor_ros.bundle.manifest import is_bundle
 from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import Spec, read_spec
@@ -30,20 +32,25 @@ def load_policy(
     `auto` is a bundle's own back end, else `cuda` on a GPU, else `torch`. A back end or precision
     that was asked for and cannot run is an error. `backbone` is a folder with the backbone's config
     and tokenizer, which otherwise come from the hub. `letterbox` overrides the checkpoint's setting.
+    A bundle brings its own backbone files, and refuses settings other than those it was built with.
     """
     if backend not in BACKENDS:
         raise InputError(f"there is no back end '{backend}'; {choices(backend, BACKENDS)}")
-    spec = read_spec(
-        source, embodiment=embodiment, backbone=backbone, denoising_steps=denoising_steps, letterbox=letterbox
-    )
-    policy = Policy(spec, _checkpoint_backend(spec, backend, precision))
+    settings: dict[str, Any] = {"embodiment": embodiment, "denoising_steps": denoising_steps, "letterbox": letterbox}
+    if is_bundle(source):
+        from groot_thor_ros.bundle.load import load_bundle
+
+        policy = load_bundle(source, backend=backend, precision=precision, **settings)
+    else:
+        spec = read_spec(source, backbone=backbone, **settings)
+        policy = Policy(spec, _checkpoint_backend(spec, backend, precision))
     log.info(
         "GR00T %s, embodiment %s: %s back end in %s, %d denoising steps",
-        spec.checkpoint.version,
-        spec.embodiment.tag,
+        policy.spec.checkpoint.version,
+        policy.embodiment.tag,
         policy.backend.name,
         policy.backend.precision,
-        spec.architecture.head.steps,
+        policy.spec.architecture.head.steps,
     )
     return policy
 

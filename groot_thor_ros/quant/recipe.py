@@ -1,7 +1,7 @@
 """Recipes: which number format each product gets, by patterns over the layers' names."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -54,9 +54,6 @@ class Recipe:
                 raise InputError(f"recipe {self.name}: '{pattern}' matches no layer; names are like {', '.join(like)}")
             formats.update(dict.fromkeys(matches, format))
         return {name: Choice(format, format if format in PLAIN else self.default) for name, format in formats.items()}
-
-    def with_layers(self, name: str, formats: Mapping[str, str]) -> "Recipe":
-        return Recipe(name, self.default, (*self.rules, *formats.items()), self.own)
 
     def text(self, names: Iterable[str]) -> str:
         """As a file that stands alone, and gives the same plan for these layers in any release."""

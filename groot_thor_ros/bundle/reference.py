@@ -1,0 +1,50 @@
+"""The checkpoint in float32: what is calibrated, and what a bundle is held to."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from groot_thor_ros.bundle.progress import each
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.spec import Spec
+from groot_thor_ros.core.types import Array, Backend, Request
+from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.network import Network, empty_network, load_network
+from groot_thor_ros.quant.apply import apply_plan, restoring
+from groot_thor_ros.quant.calibration import Calibration
+from groot_thor_ros.quant.recipe import Plan
+
+
+class Reference:
+    """Loads the weights when they are first needed, and again after `close`."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.spec, self.device = spec, device
+        self.outline = empty_network(spec)
+        """The layers' names and sizes, without weights."""
+        self.policy = Policy(spec, EagerBackend(spec, self.outline))
+        """Only encodes and decodes."""
+
+    @cached_property
+    def network(self) -> Network:
+        return load_network(self.spec, self.device, compact=True)
+
+    def run(self, requests: Sequence[Request]) -> Array:
+        return run_all(EagerBackend(self.spec, self.network, self.device), requests)
+
+    def simulate(self, plan: Plan, calibration: Calibration, requests: Sequence[Request]) -> Array:
+        with restoring(self.network):
+            apply_plan(self.network, plan, calibration)
+            return self.run(requests)
+
+    def close(self) -> None:
+        if "network" in self.__dict__:
+            self.network.close()
+            del self.network
+            torch.cuda.empty_cache()
+
+
+def run_all(backend: Backend, requests: Sequence[Request]) -> Array:
+    return np.stack([backend.run(request) for request in each(requests)])

@@ -1,0 +1,1 @@
+"""The tensorrt back end: ONNX export, engine build and run time."""
