@@ -1,0 +1,101 @@
+"""`groot_thor doctor`: what would keep the node from running, found before anything moves."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, print_json
+from groot_thor_ros.control.tuning import Tuning, read_tuning
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.doctor.check import Check
+from groot_thor_ros.ros import transport
+
+if TYPE_CHECKING:
+    from groot_thor_ros.control.robot import Robot
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policy", nargs="?", help="a checkpoint or a bundle (default: the robot file's)")
+    parser.add_argument("--robot", metavar="FILE", help="also check this robot file, and listen to its topics")
+    parser.add_argument("--params", type=Path, metavar="FILE", help="the node's parameters, for its time-outs and rate")
+    parser.add_argument("--namespace", default="", help="the node's namespace")
+    parser.add_argument("--use-sim-time", action="store_true", help="take the time from /clock")
+    parser.add_argument("--seconds", type=float, default=3.0, help="how long to listen (default: 3)")
+    parser.add_argument("--load", action="store_true", help="also load the policy and time it; takes GPU memory")
+    add_checkpoint_options(parser)
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from groot_thor_ros.control.robot_file import read_robot
+
+    if not 0.1 <= arguments.seconds <= 3600:
+        raise InputError(f"--seconds must be from 0.1 to 3600, not {arguments.seconds:g}")
+    tuning = read_tuning(arguments.params) if arguments.params else Tuning()
+    robot = read_robot(path) if (path := arguments.robot or tuning.robot) else None
+    if arguments.load and not robot:
+        raise InputError("--load needs --robot, for the cameras' sizes")
+    checks = []
+    for check in _checks(arguments, robot, tuning):
+        checks.append(check)
+        if not arguments.json:
+            print(f"{check.level.upper():4}  {check.name}: {check.message}", flush=True)
+    counts = Counter(check.level for check in checks)
+    if arguments.json:
+        print_json({"ok": not counts["fail"], "checks": list(map(asdict, checks))})
+    else:
+        print(f"\n{counts['ok']} passed, {counts['warn']} warned, {counts['fail']} failed.")
+    return 1 if counts["fail"] else 0
+
+
+def _checks(arguments: argparse.Namespace, robot: "Robot | None", tuning: Tuning) -> Iterator[Check]:
+    from groot_thor_ros.doctor.machine import check_machine
+    from groot_thor_ros.doctor.policy import check_policy
+
+    yield from check_machine()
+    if advice := transport.advice():
+        yield Check("dds", "warn", advice)
+    given = {name: value for name in ("policy", "embodiment", "backbone") if (value := getattr(arguments, name))}
+    if robot:
+        robot = replace(robot, **given)
+        yield check_policy(robot.policy, robot.policy_options, tuning, robot)
+        yield from _robot_checks(arguments, robot, tuning)
+    elif source := given.pop("policy", None):
+        yield check_policy(source, given, tuning, None)
+
+
+def _robot_checks(arguments: argparse.Namespace, robot: "Robot", tuning: Tuning) -> Iterator[Check]:
+    from groot_thor_ros.core.checkpoint import open_checkpoint
+    from groot_thor_ros.doctor.policy import check_speed, check_wiring
+
+    try:
+        embodiment = open_checkpoint(robot.policy).embodiment(robot.embodiment)
+    except InputError:
+        yield Check("topics", "fail", "not checked, as the policy's keys cannot be read")
+        return
+    if robot.needs_urdf and tuning.robot_description:
+        robot = robot.with_urdf(tuning.robot_description)
+    if not find_spec("rclpy"):
+        yield from check_wiring(robot, embodiment, tuning)
+        yield Check("topics", "fail", "not checked, as rclpy is not found")
+        return
+    from groot_thor_ros.ros.doctor import TopicDoctor, listener
+    from groot_thor_ros.ros.inputs import wait_for_description
+
+    with listener(arguments.namespace, arguments.use_sim_time) as node:
+        if robot.needs_urdf and not tuning.dry_run:
+            try:
+                robot = robot.with_urdf(wait_for_description(node, interrupted=bool))
+            except InputError as error:
+                yield Check("limits", "fail", str(error))
+        wiring = list(check_wiring(robot, embodiment, tuning))
+        yield from wiring
+        if wiring[0].level == "fail":
+            return
+        yield from TopicDoctor(node, robot, embodiment, tuning).examine(arguments.seconds)
+    if arguments.load:
+        yield check_speed(robot, tuning)

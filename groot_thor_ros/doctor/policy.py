@@ -1,0 +1,72 @@
+"""Whether a policy is whole, fits this machine, and fits a robot file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from groot_thor_ros.bundle.load import check_machine
+from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
+from groot_thor_ros.control.fit import check_fit, check_limits
+from groot_thor_ros.control.loop import Loop
+from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.timing import measure_latency
+from groot_thor_ros.doctor.check import Check, attempt
+from groot_thor_ros.load import load_policy
+from groot_thor_ros.model.weights import Shards
+
+
+def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None) -> Check:
+    """Without loading the weights. `options` are those of `read_spec`."""
+
+    def bundle() -> str:
+        folder = Path(source).expanduser()
+        manifest = read_manifest(folder)
+        manifest.check_files(folder)
+        if robot:
+            manifest.check_cameras(folder, robot.sizes)
+        check_machine(folder, manifest, manifest.backend if tuning.backend == "auto" else tuning.backend)
+        return f"a {manifest.backend} bundle in {manifest.precision} for {manifest.embodiment}; whole, and fits here"
+
+    def checkpoint() -> str:
+        spec = read_spec(source, **options)
+        if robot:
+            spec.images.model_size([*robot.sizes.values()] * len(spec.embodiment.frame_offsets))
+        if not spec.checkpoint.source.repo:
+            Shards(spec.checkpoint.folder)
+        return f"a GR00T {spec.checkpoint.version} checkpoint for {spec.embodiment.tag}"
+
+    return attempt("policy", bundle if is_bundle(source) else checkpoint)
+
+
+def check_wiring(robot: Robot, embodiment: Embodiment, tuning: Tuning) -> Iterator[Check]:
+    """Limits that are still to come from a URDF are left out."""
+    try:
+        warnings = check_fit(robot, embodiment)
+        if not (tuning.dry_run or robot.needs_urdf):
+            check_limits(robot)
+    except InputError as error:
+        yield Check("robot file", "fail", str(error))
+        return
+    yield Check("robot file", "ok", f"fits {embodiment.tag}")
+    yield from (Check("limits", "warn", warning) for warning in warnings)
+
+
+def check_speed(robot: Robot, tuning: Tuning) -> Check:
+    """Loads the policy as the node would, and times it."""
+    options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
+
+    def work() -> str:
+        with load_policy(robot.policy, **options) as policy:
+            median = measure_latency(policy, robot.sizes, calls=5).median
+            loop = Loop(robot, policy, tuning.changed({"dry_run": True}))
+            loop.latencies[0] = median / 1e3
+            loop.check_pace(tuning)
+            return (
+                f"{median:.1f} ms a chunk on {policy.backend.name} in {policy.backend.precision}; "
+                f"a tick is {1e3 / tuning.rate_hz:.1f} ms"
+            )
+
+    return attempt("speed", work)

@@ -1,0 +1,73 @@
+"""The robot files in config/robots, against the keys and ranges of real training data."""
+
+import numpy as np
+import pytest
+from support.commands import ROOT
+
+from groot_thor_ros.control.fit import check_fit, check_limits
+from groot_thor_ros.control.robot_file import read_robot
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import read_json
+from groot_thor_ros.data.metadata import read_metadata
+from groot_thor_ros.model.synthetic import Robot, write_metadata
+
+FOLDER = ROOT / "config/robots"
+DATASETS = {
+    "so101": "cube_to_bowl_5",
+    "libero_panda": "libero_demo",
+    "droid": "droid_sample",
+    "humanoid": "robot_sim.PickNPlace",
+}
+
+
+def real_embodiment(name, shared, folder):
+    """With the keys of a real checkpoint, or else the data set's, and the ranges of the data set."""
+    robot, dataset = read_robot(FOLDER / f"{name}.yaml"), read_metadata(shared / "real/datasets" / DATASETS[name])
+    keys = {group: list(dataset.modality.section(group)) for group in ("video", "state", "action")}
+    if name in ("droid", "humanoid"):
+        checkpoint, tag = ("n17_community_finetune", robot.embodiment) if name == "droid" else ("GR00T-N1.6-3B", "gr1")
+        real = read_json(shared / "real" / checkpoint / "processor_config.json")["processor_kwargs"]["modality_configs"]
+        keys |= {group: real[tag][group]["modality_keys"] for group in keys if (name, group) != ("humanoid", "video")}
+    statistics = read_json(dataset.folder / "meta/stats.json")
+
+    def ranges(group):
+        parts = {key: getattr(dataset, group)(key) for key in keys[group]}
+        return {key: [statistics[part.column][end][part.span] for end in ("min", "max")] for key, part in parts.items()}
+
+    write_metadata(folder, robots={robot.embodiment: Robot(tuple(keys["video"]), ranges("state"), ranges("action"))})
+    return robot, open_checkpoint(folder).embodiment(), dataset
+
+
+def test_every_file_is_listed_here():
+    assert {path.stem for path in FOLDER.iterdir()} == set(DATASETS)
+
+
+@pytest.mark.parametrize("name", ["so101", "libero_panda", "droid"])
+def test_they_fit_and_have_limits(name, tiny_checkpoint):
+    robot = read_robot(FOLDER / f"{name}.yaml")
+    check_fit(robot, open_checkpoint(tiny_checkpoint).embodiment(robot.embodiment))
+    check_limits(robot)
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_they_fit_real_training_data(name, shared, tmp_path):
+    robot, embodiment, dataset = real_embodiment(name, shared, tmp_path)
+    assert [warning for warning in check_fit(robot, embodiment) if "position limits" in warning] == []
+    assert robot.dataset_fps == dataset.fps
+    assert set(robot.sizes.values()) == {dataset.camera(key).size for key in dataset.modality.section("video")}
+
+
+def test_the_so101s_limits_are_the_ends_of_lerobots_range():
+    robot = read_robot(FOLDER / "so101.yaml")
+    arm = robot.outputs["arm"]
+    ends = np.array([robot.limits[joint].position for joint in arm.joints]).T * arm.scale + arm.offset
+    np.testing.assert_allclose(ends, [[-100] * 5 + [0], [100] * 6], atol=0.02)
+
+
+def test_the_so101_is_refused_without_its_scales(shared, tmp_path):
+    _, embodiment, _ = real_embodiment("so101", shared, tmp_path)
+    lines = (FOLDER / "so101.yaml").read_text().splitlines()
+    (path := tmp_path / "radians.yaml").write_text("\n".join(line for line in lines if "  scale:" not in line))
+    with pytest.raises(InputError, match="far exceeds the limits"):
+        check_fit(read_robot(path), embodiment)
