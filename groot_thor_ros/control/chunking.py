@@ -23,6 +23,12 @@ def mix(first: Array, second: Array, share: Array, rotations: Rotations) -> Arra
     return first + change * share[:, None]
 
 
+def _fade(progress: Array) -> Array:
+    """From 0 to 1, with no slope at either end."""
+    progress = np.minimum(np.maximum(progress, 0), 1)
+    return progress * progress * (3 - 2 * progress)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What the robot is to do, in the data set's units: every action key side by side."""
@@ -95,9 +101,10 @@ class Chunker:
     def plan(self, values: Array, start: int, step: float, prefix: Prefix | None) -> Plan:
         rows = values.astype(float)
         if prefix:
-            # The model's copy of these rows went through clipping and rounding.
-            for name, columns in self.columns.items():
-                rows[: prefix.frozen, columns] = prefix.actions[name][: prefix.frozen]
+            # The sampler only leans on a prefix, and clips even the frozen rows. Fading leaves no step either way.
+            kept = np.hstack(list(prefix.actions.values())).astype(float)
+            progress = (np.arange(len(kept)) - prefix.frozen + 1) / (len(kept) - prefix.frozen + 1)
+            rows[: len(kept)] = mix(kept, rows[: len(kept)], _fade(progress), self._rotations)
         return Plan(start, step, self._offsets * step, rows, self._rotations)
 
 
@@ -105,6 +112,5 @@ def blend(old: Plan, new: Plan, now: int, seconds: float) -> Plan:
     """Fades from `old` into `new`, from the first step after `now` on, and no later than `old` ends."""
     begin = new.times[min(int(np.searchsorted(new.times, (now - new.start) / SECOND)), len(new.times) - 1)]
     length = max(min(seconds, (old.end - new.start) / SECOND - begin), 1e-3)
-    progress = np.clip((new.times - begin) / length, 0, 1)
-    share = progress * progress * (3 - 2 * progress)
+    share = _fade((new.times - begin) / length)
     return replace(new, values=mix(old.at(new.start, new.times), new.values, share, new.rotations))

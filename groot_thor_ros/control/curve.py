@@ -46,9 +46,12 @@ class Curve:
         position = second - before * ((1 - share) ** 2 / 2) + after * (share * share / 2)
         return np.minimum(np.maximum(position, self._low), self._high), (before + (after - before) * share) / _H
 
-    def replan(self, now: int, wanted: Callable[[int, Array], Array], rates: bool, span: float) -> dict[str, Array]:
+    def replan(
+        self, now: int, wanted: Callable[[int, Array], Array], rates: bool, span: float, barred: Array | None = None
+    ) -> dict[str, Array]:
         """Head for `wanted(origin, seconds)`: positions, or velocities if `rates`.
 
+        `barred` is +1 or -1 for a joint that may go no further in that direction, and 0 for the others.
         Returns, by kind of limit, which joints it holds back in the next `span` seconds.
         """
         elapsed = max(now - self._origin, 0) // PIECE
@@ -59,7 +62,9 @@ class Curve:
             asked = points[2] + np.cumsum(moves, axis=0) - moves[0]
         else:
             asked = wanted(self._origin, _POINT_TIMES)
-        targets = np.minimum(np.maximum(asked, self._low), self._high)
+        targets = inside = np.minimum(np.maximum(asked, self._low), self._high)
+        if barred is not None:
+            targets = np.where((inside - points[2]) * barred > 0, points[2], inside)
         if self._free:
             self._follow(targets)
         else:
@@ -69,7 +74,8 @@ class Curve:
         missed = np.abs(points[3 : near + 2] - targets[1:near]) > 1e-6
         flat_out = np.abs(points[3 : near + 2] - points[2 : near + 1]) > self._stride * 0.999
         return {
-            "position": (np.abs(asked - targets)[1:near] > 1e-6).any(0),
+            "position": (np.abs(asked - inside)[1:near] > 1e-6).any(0),
+            **({} if barred is None else {"tracking": (targets != inside)[1:near].any(0)}),
             "velocity": (missed & flat_out).any(0),
             "acceleration": (missed & ~flat_out).any(0),
         }

@@ -35,9 +35,13 @@ class Drive:
 
     def __init__(self, robot: Robot, output: Output, columns: Array, readings: Readings) -> None:
         self.output = output
-        self.jerk = 0.0
         self._fps, self._columns, self._readings = robot.dataset_fps, columns, readings
         self._sent = 0
+
+    @property
+    def jerk(self) -> float:
+        """At the last seam between two commands."""
+        return 0.0
 
     def start(self, now: int) -> None:
         """Take up the measured state. Raises Problem if that is outside the limits."""
@@ -55,7 +59,7 @@ class Drive:
         return None
 
     def straying(self, now: int, tuning: Tuning) -> str | None:
-        """Names what is too far from its command."""
+        """Names what is too far from its command. That command then gets no further ahead until the next call."""
         return None
 
     def _wanted(self, plan: Plan, origin: int, times: Array) -> Array:

@@ -73,7 +73,9 @@ class Entry(Fields):
         return value
 
     def distinct(self, key: str, default: Any = REQUIRED) -> tuple[str, ...]:
-        names = self.names(key, default)
+        # Some URDFs number their joints, and nobody quotes those.
+        listed = [str(name) if type(name) is int else name for name in self.items(key, default)]
+        names = Fields({key: listed}, self.where).names(key)
         if not names and default is REQUIRED:
             raise self.wrong(key, "a list of at least one name")
         for name, count in Counter(names).items():

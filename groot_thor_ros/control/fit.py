@@ -13,9 +13,10 @@ from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.scaling import Statistics
 from groot_thor_ros.core.types import Array
 
-FAR_POSITION = 5
-FAR_VELOCITY = 20
-"""Training data that reaches this many times as far as the limits do is taken to be in other units."""
+FAR = 5
+"""Training data that reaches this many times as far as a joint can is taken to be in other units."""
+VERY_FAR = 20
+"""The same for speeds and workspaces, which careful users make small on purpose."""
 LEAST_MARGIN = 0.25
 """In ROS units: a joint that barely moved in training may still start this far from where it was."""
 
@@ -87,19 +88,19 @@ def unfamiliar_state(robot: Robot, embodiment: Embodiment, state: Mapping[str, A
 
 
 def _likely_cause(source: State, values: Array, trained: Statistics, outside: Array) -> str:
-    slack = 0.1 * (trained.max - trained.min)
+    low, high, turn = trained.min, trained.max, 2 * math.pi * np.abs(source.scale)
 
-    def fits(candidate: Array) -> bool:
-        return bool(((candidate >= trained.min - slack) & (candidate <= trained.max + slack)).all())
+    def explains(candidate: Array) -> bool:
+        return bool((np.maximum(low - candidate, candidate - high) <= 0.1 * (high - low))[outside].all())
 
+    is_angle = (high - low <= turn)[outside].all()
+    if is_angle and explains(values + turn * np.sign(trained.mean - values)):
+        return "the angle is a whole turn away: correct `offset`"
     for cause, factor in _MISTAKES.items():
         # Dividing brings any value into a range around zero, which only proves something of a large one.
-        telling = abs(factor) >= 1 or (np.abs(values) > 5 * np.maximum(-trained.min, trained.max))[outside].any()
-        if telling and fits(np.where(outside, (values - source.offset) * factor + source.offset, values)):
+        telling = abs(factor) >= 1 or (np.abs(values) > 5 * np.maximum(-low, high))[outside].any()
+        if telling and explains((values - source.offset) * factor + source.offset):
             return cause
-    turn = 2 * math.pi * np.abs(source.scale)
-    if fits(values + turn * np.round((trained.mean - values) / turn)):
-        return "the angle is whole turns away: correct `offset`"
     return "the robot is far from the poses of the data set, or `offset`, `scale` or the order of `joints` is wrong"
 
 
@@ -129,13 +130,14 @@ def _check_output(robot: Robot, output: Output, embodiment: Embodiment) -> None:
             raise InputError(f"{where}: '{action.name}' is an end-effector pose, which does not fit {output.type}")
         if action.pose and output.pose and output.pose.rotation != OF_FORMAT[action.pose]:
             raise InputError(f"{where}: expected rotation {OF_FORMAT[action.pose]}, given {output.pose.rotation}")
-        measured = robot.state[action.reference].joints if action.reference else ()
+        state = robot.state.get(action.reference or action.name)
+        measured = state.joints if state and len(state.joints) == action.width else ()
         first = sum(other.width for other in actions[: actions.index(action)])
         commanded = output.joints[first : first + action.width]
         if set(measured) & set(output.joints) and measured != commanded:
             raise InputError(
                 f"{where}: expected the joints {list(measured)} for '{action.name}', "
-                f"as in state '{action.reference}', given {list(commanded)}"
+                f"as in state '{action.reference or action.name}', given {list(commanded)}"
             )
 
 
@@ -157,7 +159,8 @@ def _check_range(robot: Robot, output: Output, embodiment: Embodiment) -> list[s
     statistics = [embodiment.actions[key].statistics for key in output.keys]
     ends = output.to_ros(np.hstack([[each.min, each.max] for each in statistics]))
     ends = np.sort(ends, axis=0) * (robot.dataset_fps if output.mode == "delta" else 1)
-    quantity, far = ("position", FAR_POSITION) if output.mode == "absolute" else ("velocity", FAR_VELOCITY)
+    quantity = "position" if output.mode == "absolute" else "velocity"
+    far = FAR if output.joints and quantity == "position" else VERY_FAR
     beyond, warnings = [], []
     for column, (low, high) in enumerate(ends.T):
         allowed = _allowed(robot, output, column)

@@ -1,12 +1,12 @@
 """A camera's messages: which to keep, whether they are alive, and the picture as it was in training."""
 
-from collections import deque
 from functools import cached_property
 from typing import Any
 
 import cv2
 import numpy as np
 
+from groot_thor_ros.control.history import History
 from groot_thor_ros.control.images import decode_compressed, decode_image
 from groot_thor_ros.control.problems import SECOND, Cause, Problem, staleness
 from groot_thor_ros.control.robot import Camera
@@ -76,10 +76,10 @@ class Frame:
 class Feed:
     """The recent frames of one camera."""
 
-    def __init__(self, camera: Camera) -> None:
+    def __init__(self, camera: Camera, offsets: tuple[int, ...]) -> None:
         self.camera = camera
         self.name = f"camera '{camera.key}' on {camera.topic}"
-        self.frames: deque[Frame] = deque()
+        self.frames: History[Frame] = History(offsets)
         self._received = 0
         self._sample = b""
         self._changes = 0
@@ -87,16 +87,9 @@ class Feed:
         self._pose = np.zeros(0)
         self._unmoved_since: int | None = None
 
-    def receive(self, message: Any, stamp: int, now: int, pose: Array, keep: int, gap: int) -> None:
-        """`pose` is the robot's. Frames are kept for `keep` nanoseconds, unless a `gap` comes between them."""
-        frames = self.frames
-        if frames and not 0 <= stamp - frames[-1].stamp <= gap:
-            frames.clear()
-        elif frames and stamp == frames[-1].stamp:
-            frames.pop()
-        frames.append(Frame(self.camera, message, stamp))
-        while len(frames) > 1 and frames[1].stamp <= stamp - keep:
-            frames.popleft()
+    def receive(self, message: Any, stamp: int, now: int, pose: Array, step: float, timeout: float) -> None:
+        """`pose` is the robot's, by which to tell whether the picture should have changed."""
+        self.frames.add(stamp, Frame(self.camera, message, stamp), step, timeout)
         self._received = now
 
         sample = np.frombuffer(message.data, np.uint8)[::_SAMPLE_STRIDE].tobytes()
@@ -111,9 +104,9 @@ class Feed:
             self._unmoved_since = now
 
     def problem(self, now: int, tuning: Tuning) -> Problem | None:
-        if not self.frames:
+        if self.frames.newest is None:
             return Problem(Cause.STALE_CAMERA, f"{self.name} has sent nothing yet")
-        if stale := staleness(self.name, self.frames[-1].stamp, self._received, now, tuning.camera_timeout):
+        if stale := staleness(self.name, self.frames.newest, self._received, now, tuning.camera_timeout):
             return Problem(Cause.STALE_CAMERA, stale)
         if self._live and self._repeats(tuning):
             return Problem(Cause.FROZEN_CAMERA, f"{self.name} is frozen: it repeats one picture while the robot moves")

@@ -73,7 +73,7 @@ class Governor:
 
     def check_tracking(self, now: int, tuning: Tuning) -> None:
         for name, drive in self._drives.items():
-            if not (self._moving and tuning.tracking_timeout and (straying := drive.straying(now, tuning))):
+            if not (self._moving and (straying := drive.straying(now, tuning))):
                 self._straying_since.pop(name, None)
             elif now - self._straying_since.setdefault(name, now) >= tuning.tracking_timeout * SECOND:
                 raise Problem(

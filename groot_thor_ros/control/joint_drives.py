@@ -49,33 +49,39 @@ class PositionDrive(JointDrive):
         super().__init__(robot, output, columns, readings)
         self._curve = Curve(self._low, self._high, self._velocity, self._acceleration)
         self._held_at = np.full(len(output.joints), np.nan)
+        self._barred: Array | None = None
+
+    @property
+    def jerk(self) -> float:
+        return self._curve.seam_jerk()
 
     def start(self, now: int) -> None:
         measured = self._measure()
         # Starting a gripper from where an object has stopped it would let go of the object.
         gripping = self._grips & (np.abs(measured - self._held_at) <= self._slack)
         self._curve.rest(now, np.where(gripping, self._commanded(now), measured))
+        self._barred = None
 
     def straying(self, now: int, tuning: Tuning) -> str | None:
         measured, commanded = self._readings.joints(self.output.joints), self._commanded(now)
         usual = np.where(self._grips, np.inf, np.minimum(tuning.tracking_error, (self._high - self._low) / 4))
         allowed = np.where(np.isnan(self._tracking), usual, self._tracking)
-        for index in (np.abs(measured - commanded) > allowed).nonzero()[0]:
-            return (
-                f"joint '{self.output.joints[index]}' is at {measured[index]:.3f} but commanded to "
-                f"{commanded[index]:.3f} (limit {allowed[index]:g} apart)"
-            )
-        return None
+        far = np.abs(measured - commanded) > allowed
+        if not (tuning.tracking_timeout and far.any()):
+            self._barred = None
+            return None
+        self._barred, index = np.sign(commanded - measured) * far, int(far.argmax())
+        return (
+            f"joint '{self.output.joints[index]}' is at {measured[index]:.3f} but commanded to "
+            f"{commanded[index]:.3f} (limit {allowed[index]:g} apart)"
+        )
 
     def _commanded(self, now: int) -> Array:
         return self._curve.at(now)[0]
 
     def _replan(self, plan: Plan, now: int, tuning: Tuning) -> tuple[str, ...]:
-        limited = self._curve.replan(
-            now, partial(self._wanted, plan), self.output.mode != "absolute", 1 / tuning.rate_hz
-        )
-        self.jerk = self._curve.seam_jerk()
-        return self._name(limited)
+        rates = self.output.mode != "absolute"
+        return self._name(self._curve.replan(now, partial(self._wanted, plan), rates, 1 / tuning.rate_hz, self._barred))
 
     def _settle(self, now: int, since: int) -> Array:
         measured = self._readings.joints(self.output.joints, since)

@@ -161,6 +161,12 @@ class Loop:
         self._read_clock(now)
         self.observer.receive(topic, message, now)
 
+    def listen(self, now: int) -> None:
+        """Receive what `collect` gives."""
+        self._read_clock(now)
+        for topic, message in self._collect():
+            self.observer.receive(topic, message, now)
+
     def instruct(self, text: str, now: int) -> None:
         """An empty text stops the robot and clears a fault."""
         if not (text := text.strip()):
@@ -201,7 +207,7 @@ class Loop:
     def tick(self, now: int) -> Job | None:
         self.ticks += 1
         with self._stopping(now):
-            self._listen(now)
+            self.listen(now)
             if self.state in (Phase.IDLE, Phase.FAULT) or not self._ready(now):
                 return None
             self.skipped_ticks += self._job is not None
@@ -267,15 +273,10 @@ class Loop:
         except Problem as problem:
             self.fault(problem, now)
 
-    def _listen(self, now: int) -> None:
-        self._read_clock(now)
-        for topic, message in self._collect():
-            self.observer.receive(topic, message, now)
-
     def _halt(self, state: Phase, problem: Problem, now: int) -> None:
         if self.state is Phase.RUNNING:
             with suppress(Exception):  # Nothing may keep the hold from being sent.
-                self._listen(now)
+                self.listen(now)
         self.state, self.problem, self._plan, self._job_wanted = state, problem, None, False
         jump, self._jump = self._jump, None
         age = round(self.tuning.state_timeout * SECOND)

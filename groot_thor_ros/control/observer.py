@@ -1,27 +1,18 @@
 """From messages to observations. Messages may come from rclpy or a bag: only their fields are read."""
 
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
 from groot_thor_ros.control.frames import Feed, Frame
+from groot_thor_ros.control.history import History
 from groot_thor_ros.control.problems import SECOND, Cause, Problem
 from groot_thor_ros.control.readings import Readings
 from groot_thor_ros.control.robot import Robot
 from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.types import Array, Observation
-
-
-class _Row(NamedTuple):
-    stamp: int
-    values: Array
-
-
-_Past = TypeVar("_Past", Frame, _Row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +47,7 @@ class Observer:
         self.tuning = tuning or Tuning()
         self.readings = Readings(robot, embodiment)
         self._robot, self._embodiment = robot, embodiment
+        self._has_state_history = len(embodiment.state_offsets) > 1
         self.clear()
 
     @property
@@ -65,8 +57,10 @@ class Observer:
 
     def clear(self) -> None:
         self.readings.clear()
-        self._rows: deque[_Row] = deque()
-        self._feeds = [Feed(self._robot.cameras[key]) for key in self._embodiment.cameras]
+        self._rows: History[Array] = History(self._embodiment.state_offsets)
+        self._feeds = [
+            Feed(self._robot.cameras[key], self._embodiment.frame_offsets) for key in self._embodiment.cameras
+        ]
         self._feeds_on: dict[str, list[Feed]] = {}
         for feed in self._feeds:
             self._feeds_on.setdefault(feed.camera.topic, []).append(feed)
@@ -76,13 +70,13 @@ class Observer:
         header = getattr(message, "header", None)
         stamp = (header and header.stamp.sec * SECOND + header.stamp.nanosec) or now
         if topic in self._feeds_on:
-            keep, gap = self._reach(self._embodiment.frame_offsets), round(self.tuning.camera_timeout * SECOND)
             for feed in self._feeds_on[topic]:
-                feed.receive(message, stamp, now, self.readings.positions(), keep, gap)
+                feed.receive(message, stamp, now, self.readings.positions(), self.step, self.tuning.camera_timeout)
             return
-        self.readings.receive(topic, message, stamp, now)
-        if len(self._embodiment.state_offsets) > 1:
-            self._remember(now)
+        readings, timeout = self.readings, self.tuning.state_timeout
+        readings.receive(topic, message, stamp, now)
+        if self._has_state_history and not readings.problem(now, timeout):
+            self._rows.add(int(readings.stamps.max()), readings.values.copy(), self.step, timeout)
 
     def problem(self, now: int) -> Problem | None:
         """Why the inputs are not fit to act on, if they are not."""
@@ -96,45 +90,19 @@ class Observer:
 
     def snapshot(self, now: int) -> Snapshot:
         """Call it only while there is no `problem`."""
-        offsets = self._embodiment.state_offsets
-        rows = [row.values for row in self._spaced(self._rows, offsets)] if len(offsets) > 1 else [self.readings.values]
+        rows = self._rows.pick(self.step) if self._has_state_history else [self.readings.values]
         state = self.readings.state(np.array(rows))
         stamps = {key: self.readings.stamp_of(key) for key in self._embodiment.state}
         return Snapshot(
             stamp=min(max(stamps.values()), now),
-            frames={feed.camera.key: self._spaced(feed.frames, self._embodiment.frame_offsets) for feed in self._feeds},
+            frames={feed.camera.key: feed.frames.pick(self.step) for feed in self._feeds},
             state={key: state[key] for key in self._embodiment.state},
             state_stamps=stamps,
         )
 
-    def _reach(self, offsets: tuple[int, ...]) -> int:
-        return round((max(offsets) - min(offsets)) * self.step * SECOND)
-
-    def _spaced(self, history: Sequence[_Past], offsets: tuple[int, ...]) -> list[_Past]:
-        """The entries nearest to the data set's spacing, counted back from the newest."""
-        wanted = [history[-1].stamp + round((offset - max(offsets)) * self.step * SECOND) for offset in offsets]
-        return [min(reversed(history), key=lambda entry: abs(entry.stamp - stamp)) for stamp in wanted]
-
-    def _remember(self, now: int) -> None:
-        rows = self._rows
-        if self.readings.problem(now, self.tuning.state_timeout):
-            rows.clear()
-            return
-        stamp = int(self.readings.stamps.max())
-        if rows and not 0 <= stamp - rows[-1].stamp <= self.tuning.state_timeout * SECOND:
-            rows.clear()
-        elif rows and stamp == rows[-1].stamp:
-            rows.pop()
-        rows.append(_Row(stamp, self.readings.values.copy()))
-        while len(rows) > 1 and rows[1].stamp <= stamp - self._reach(self._embodiment.state_offsets):
-            rows.popleft()
-
     def _unfilled(self) -> Problem | None:
-        histories: list[tuple[str, Any, tuple[int, ...]]]
-        histories = [(feed.name, feed.frames, self._embodiment.frame_offsets) for feed in self._feeds]
-        for name, history, offsets in [*histories, ("the state", self._rows, self._embodiment.state_offsets)]:
-            if len(offsets) > 1:
-                has = (history[-1].stamp - history[0].stamp) / SECOND if history else 0
-                if has < (needs := self._reach(offsets) / SECOND) - self.step / 2:
-                    return Problem(Cause.HISTORY, f"{name} has {has:.2f} s of the {needs:.2f} s of history needed")
+        lacking = {feed.name: feed.frames.lacking(self.step) for feed in self._feeds}
+        for name, seconds in (lacking | {"the state": self._rows.lacking(self.step)}).items():
+            if seconds > 0:
+                return Problem(Cause.HISTORY, f"{name} needs {seconds:.2f} s more of history")
         return None

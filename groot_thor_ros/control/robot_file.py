@@ -162,6 +162,11 @@ def _measuring(joint: str, states: Mapping[str, State]) -> State | None:
     return next((state for state in states.values() if joint in state.joints and state.field == "position"), None)
 
 
+def _grips(key: str, joints: tuple[str, ...]) -> bool:
+    """By its name. `left_arm_gripper` does, but `arm_and_gripper` is told from it by its width."""
+    return bool(_GRIPPER_KEY.search(key)) and ("arm" not in key.lower() or len(joints) <= 2)
+
+
 def _joint_parts(
     entry: Entry, kind: str, mode: str, keys: tuple[str, ...], states: Mapping[str, State]
 ) -> dict[str, Any]:
@@ -173,7 +178,7 @@ def _joint_parts(
         if state := _measuring(joint, states):
             column = state.joints.index(joint)
             row[:] = [np.broadcast_to(part, len(state.joints))[column] for part in (state.scale, state.offset)]
-        under_gripper_key = _GRIPPER_KEY.search(state.key) if state else all(map(_GRIPPER_KEY.search, keys))
+        under_gripper_key = _grips(state.key, state.joints) if state else all(_grips(key, joints) for key in keys)
         if under_gripper_key or _GRIPPER_JOINT.search(joint) or kind in GRIPPER_TYPES:
             grippers.append(joint)
     for joint in entry.distinct("grippers", []):
@@ -248,7 +253,8 @@ def _limits(file: Entry, joints: list[str]) -> tuple[str | None, dict[str, Joint
         if given != "urdf":
             raise file.wrong("limits", "'urdf' or a map of joints")
         return "robot_description", {}
-    section = file.entry("limits", {})
+    stated = file.entry("limits", {})
+    section = Entry({str(joint): limit for joint, limit in stated.values.items()}, stated.where)
     section.only("urdf", *dict.fromkeys(joints))
     limits = {}
     for joint in (name for name in section if name != "urdf"):

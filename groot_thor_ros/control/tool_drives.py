@@ -70,12 +70,16 @@ class PoseStream(ToolDrive):
     def start(self, now: int) -> None:
         super().start(now)
         position, self._rotation = self._measure()
+        self._waiting = False
         self._position, self._sent, self._resting = np.clip(position, self._low, self._high), now, None
 
     def stream(self, plan: Plan | None, now: int, tuning: Tuning) -> Command | None:
         if plan is None:
             return self._approach_rest(now) if self._resting else None
         seconds = self._elapse(now)
+        if self._waiting:
+            values, _ = self._advance(self._position, np.zeros(3), seconds)
+            return Command(self.output, now, values, limited=(f"{self.output.name} tracking",))
         if self.output.mode == "absolute":
             target = self._wanted(plan, now, NOW)[0]
             with np.errstate(invalid="ignore"):
@@ -99,7 +103,9 @@ class PoseStream(ToolDrive):
         position, rotation = self._measure()
         distance = np.linalg.norm(position - self._position)
         angle = np.arccos(np.clip(((rotation * self._rotation).sum() - 1) / 2, -1, 1))
-        if distance > tuning.tracking_distance or angle > tuning.tracking_error:
+        far = distance > tuning.tracking_distance or angle > tuning.tracking_error
+        self._waiting = bool(far and tuning.tracking_timeout)
+        if self._waiting:
             return (
                 f"output '{self.output.name}' is {distance:.3f} m and {angle:.3f} rad from its command "
                 f"(limits {tuning.tracking_distance:g} m and {tuning.tracking_error:g} rad)"

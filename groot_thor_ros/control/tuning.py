@@ -52,8 +52,8 @@ class Tuning:
     execution_horizon: int = _parameter(
         0, "Steps of a chunk to run before the next inference starts. 0 starts one at every tick.", (0, 1000)
     )
-    rtc_ramp_steps: int = _parameter(4, "Steps after the kept ones that still lean on the last chunk.", (0, 100))
-    rtc_ramp_rate: float = _parameter(6.0, "How quickly those steps are set free.", (0.1, 100))
+    rtc_ramp_steps: int = _parameter(4, "Steps after the kept ones over which rtc leaves the last chunk.", (0, 100))
+    rtc_ramp_rate: float = _parameter(6.0, "How quickly the sampler sets those steps free.", (0.1, 100))
     blend_time: float = _parameter(0.2, "Seconds over which blend fades into a new chunk.", (0.01, 2))
 
     camera_timeout: float = _parameter(0.5, "Age in seconds at which a camera's frame is stale.", (0.01, 10))

@@ -26,6 +26,7 @@ from groot_thor_ros.ros.reports import Reports, Status
 from groot_thor_ros.ros.session import Loader, Session
 
 REPORTS_A_SECOND = 5
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 SUCCESS, FAILURE = TransitionCallbackReturn.SUCCESS, TransitionCallbackReturn.FAILURE
 
 
@@ -68,6 +69,7 @@ class PolicyNode(LifecycleNode):
 
     def on_cleanup(self, state: LifecycleState) -> TransitionCallbackReturn:
         self.close()
+        gc.collect()  # The session refers to itself, and would keep the tokenizer until some later collection.
         return super().on_cleanup(state)
 
     def on_shutdown(self, state: LifecycleState) -> TransitionCallbackReturn:
@@ -158,7 +160,7 @@ def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
     # rclpy's own handlers would close the context, and with it the way to send a hold.
     rclpy.init(args=args, signal_handler_options=SignalHandlerOptions.NO)
     node = PolicyNode(load)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _ENDING_SIGNALS:
         signal.signal(number, lambda number, frame: setattr(node, "interrupted_by", signal.Signals(number).name))
     executor = SingleThreadedExecutor()
     executor.add_node(node)
@@ -166,6 +168,9 @@ def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
         while not node.interrupted_by:
             executor.spin_once()
     finally:
+        # Under `ros2 launch` a Ctrl-C comes twice, and Python drops its handlers while it ends.
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         node.close()
         executor.shutdown()
         node.destroy_node()

@@ -11,7 +11,7 @@ from rclpy.node import Node
 
 from groot_thor_ros.control.drives import Command
 from groot_thor_ros.control.problems import SECOND, Cause, Problem
-from groot_thor_ros.control.robot import GRIPPER_TYPES, Output
+from groot_thor_ros.control.robot import Output
 from groot_thor_ros.ros.inputs import interface
 
 DELIVERY_WAIT = Duration(seconds=0.5)
@@ -37,9 +37,6 @@ class TopicOutput:
 
     def is_heard(self) -> bool:
         return self._publisher.get_subscription_count() > 0
-
-    def retry(self) -> None:
-        """DDS does that."""
 
     def flush(self) -> None:
         self._publisher.wait_for_all_acked(DELIVERY_WAIT)
@@ -103,7 +100,7 @@ class GripperOutput:
         self._unsent = None
         self._client.send_goal_async(goal).add_done_callback(self._on_answer)
 
-    def flush(self) -> None:
+    def withdraw(self) -> None:
         """A goal that has not left by the time of a stop never does."""
         self._unsent = None
 
@@ -113,7 +110,3 @@ class GripperOutput:
     def _on_answer(self, future: Any) -> None:
         if not future.result().accepted:
             self._report(Problem(Cause.GOAL_REJECTED, f"the gripper controller on {self.output.topic} rejected a goal"))
-
-
-def open_output(node: Node, output: Output, report: Callable[[Problem], None]) -> TopicOutput | GripperOutput:
-    return GripperOutput(node, output, report) if output.type in GRIPPER_TYPES else TopicOutput(node, output)

@@ -91,16 +91,13 @@ class Reports:
                 "Build the package with colcon to get them; /diagnostics has the status either way"
             )
 
-    def is_news(self, state: str, cause: str) -> bool:
-        return (state, cause) != self._said
-
     def forget(self) -> None:
         """Make the next status news, even if it repeats the last."""
         self._said = "", ""
 
     def publish_status(self, status: Status, now: int, diagnose: bool, failed: bool) -> None:
         """Diagnostics go out if `diagnose`, and at every change."""
-        news = self.is_news(status.state, status.cause)
+        news = (status.state, status.cause) != self._said
         summary = ": ".join(filter(None, (status.state, status.cause, status.message)))
         if PolicyStatus:
             message = PolicyStatus(**vars(status))

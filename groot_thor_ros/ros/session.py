@@ -16,18 +16,21 @@ from groot_thor_ros.control.drives import Command
 from groot_thor_ros.control.fit import check_limits
 from groot_thor_ros.control.loop import Actor, Job, Loop, Phase
 from groot_thor_ros.control.problems import SECOND, Cause, Problem
-from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.control.robot import GRIPPER_TYPES, Robot
 from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.ros import transport
 from groot_thor_ros.ros.inputs import Inputs, wait_for_description
-from groot_thor_ros.ros.outputs import GripperOutput, TopicOutput, open_output
+from groot_thor_ros.ros.outputs import GripperOutput, TopicOutput
 from groot_thor_ros.ros.reports import INACTIVE, Reports, Status, Timing, Timings
 from groot_thor_ros.ros.worker import Worker
 
 CLOSE_WAIT = 5.0
+INSTRUCTION_LIFE = 5.0
+"""Seconds. An instruction may race with activation, but one from long ago must not set the robot off."""
+_STEADY = Clock(clock_type=ClockType.STEADY_TIME)
 
 
 class Engine(Protocol):
@@ -61,7 +64,9 @@ class Session:
         self._owned = ExitStack()
         self._policy: NodePolicy | None = None
         self._outputs: dict[str, TopicOutput | GripperOutput] = {}
+        self._grippers: list[GripperOutput] = []
         self._timers: list[Any] = []
+        self._head_start = self._instructed = 0.0
         self._timings = Timings()
         self._stopped_by: Problem | None = None
         self._unheard: list[str] = []
@@ -78,7 +83,11 @@ class Session:
         self._owned.callback(self._inputs.close)
         self.loop = Loop(robot, policy, tuning, self._send, self._inputs.take)
         for output in () if tuning.dry_run else robot.outputs.values():
-            self._outputs[output.name] = open_output(self._node, output, self._on_problem)
+            if output.type in GRIPPER_TYPES:
+                self._grippers.append(GripperOutput(self._node, output, self._on_problem))
+                self._outputs[output.name] = self._grippers[-1]
+            else:
+                self._outputs[output.name] = TopicOutput(self._node, output)
             self._owned.callback(self._outputs[output.name].close)
         self._await(partial(policy.warm_up, robot.sizes))
         self.loop.latencies[0] = min(self._await(partial(_seconds, policy.warm_up, robot.sizes)) for _ in range(2))
@@ -98,28 +107,24 @@ class Session:
     def activate(self) -> None:
         self.loop.check_pace(self.loop.tuning)
         self._inputs.match_publishers()
-        # Simulated time paces the loop. The wall clock does not, as a step back in it would stall every timer.
-        simulated = self._node.get_parameter("use_sim_time").value
-        clock = self._clock if simulated else Clock(clock_type=ClockType.STEADY_TIME)
         with self._lock:
             self._inputs.take()  # Nothing tells how long an unstamped message has waited here.
+            if time.monotonic() - self._instructed > INSTRUCTION_LIFE:
+                self.loop.stop(self._now())
             self._stopped_by = None
-            self._timers = [self._node.create_timer(1 / self.loop.tuning.rate_hz, self._on_tick, clock=clock)]
-            for name, link in self._outputs.items():
-                if rate := link.output.rate_hz:
-                    self._timers.append(self._node.create_timer(1 / rate, partial(self._on_stream, name), clock=clock))
+            self._start_timers()
             self.report()
 
     def deactivate(self, why: Problem) -> None:
         if not self.active:
             return
         with self._driving() as now:
-            timers, self._timers, self._stopped_by = self._timers, [], why
-            for timer in timers:
-                self._node.destroy_timer(timer)
+            self._stopped_by = why
+            self._stop_timers()
             self.loop.stop(now)
         for output in self._outputs.values():
-            output.flush()
+            if isinstance(output, TopicOutput):
+                output.flush()
 
     def close(self) -> bool:
         """Whether the back end let go. A hung one is closed if it ever returns."""
@@ -133,9 +138,10 @@ class Session:
 
     def retune(self, tuning: Tuning) -> None:
         with self._lock:
-            before, self.loop.tuning = self.loop.chunking, tuning
-            if self.active and (period := round(SECOND / tuning.rate_hz)) != self._timers[0].timer_period_ns:
-                self._timers[0].timer_period_ns = period
+            before, rate_hz, self.loop.tuning = self.loop.chunking, self.loop.tuning.rate_hz, tuning
+            if self.active and tuning.rate_hz != rate_hz:
+                self._stop_timers()
+                self._start_timers()
         if self.loop.chunking != before:
             self._node.get_logger().info(f"chunking is now {self.loop.chunking}")
 
@@ -210,6 +216,23 @@ class Session:
                 raise InputError("interrupted")
         return future.result()
 
+    def _start_timers(self) -> None:
+        # Simulated time paces the loop. The wall clock does not, as a step back in it would stall every timer.
+        simulated, period = self._node.get_parameter("use_sim_time").value, 1 / self.loop.tuning.rate_hz
+        every = partial(self._node.create_timer, clock=self._clock if simulated else _STEADY)
+        rates = {name: link.output.rate_hz for name, link in self._outputs.items() if link.output.rate_hz}
+        self._timers = [every(1 / rate, partial(self._on_stream, name)) for name, rate in rates.items()]
+        if not simulated:
+            # Timers keep their phase. This one reads the backlog just before each tick, which then only tops it up.
+            self._timers.append(every(period, self._on_intake))
+            time.sleep(min(max(period / 10, 0.0015), 0.004))
+        self._timers.append(every(period, self._on_tick))
+        self._head_start = 0 if simulated else min(0.001, 0.25 / max(rates.values(), default=1))
+
+    def _stop_timers(self) -> None:
+        while self._timers:
+            self._node.destroy_timer(self._timers.pop())
+
     def _now(self) -> int:
         return self._clock.now().nanoseconds
 
@@ -218,17 +241,24 @@ class Session:
             return str(self.loop.state), self.loop.problem
         return INACTIVE, self._stopped_by
 
+    def _summary(self) -> tuple[str, Cause | None]:
+        state, problem = self._state()
+        return state, problem.cause if problem else None
+
     @contextmanager
     def _driving(self) -> Iterator[int]:
         """Gives the time for a call into the loop. A fault of our own stops the robot like any other."""
         with self._lock:
-            now = self._now()
+            now, before = self._now(), self._summary()
             try:
                 yield now
             except Exception as error:
                 self.loop.fault(Problem(Cause.INTERNAL, f"{type(error).__name__}: {error}"), now)
-            state, problem = self._state()
-            if self._reports.is_news(state, str(problem.cause) if problem else ""):
+            for gripper in self._grippers if self.loop.state is not Phase.RUNNING else ():
+                gripper.withdraw()
+            if self._summary() != before:
+                if self.loop.state is Phase.RUNNING:
+                    self._timings.clear()
                 self.report()
 
     def _send(self, command: Command) -> None:
@@ -236,6 +266,7 @@ class Session:
 
     def _on_instruction(self, message: String) -> None:
         with self._driving() as now:
+            self._instructed = time.monotonic()
             self.loop.instruct(message.data, now)
 
     def _on_problem(self, problem: Problem) -> None:
@@ -247,14 +278,20 @@ class Session:
         with self._driving() as now:
             self.loop.stream(name, now)
 
+    def _on_intake(self) -> None:
+        with self._driving() as now:
+            self.loop.listen(now)
+
     def _on_tick(self) -> None:
-        began = time.perf_counter()
+        began, job = time.perf_counter(), None
         with self._driving() as now:
             if job := self.loop.tick(now):
                 self._worker.submit(partial(self._infer, job, began))
-            if self.loop.state is Phase.RUNNING:
-                for output in self._outputs.values():
-                    output.retry()
+            for gripper in self._grippers if self.loop.state is Phase.RUNNING else ():
+                gripper.retry()
+        if job:
+            # The executor's bookkeeping can wait until the worker has set the GPU going.
+            time.sleep(self._head_start)
 
     def _infer(self, job: Job, began: float) -> None:
         """On the worker, which publishes the answer itself rather than wait for the executor to wake."""

@@ -178,11 +178,14 @@ class DdsRig(World):
 
     def settle(self):
         """Run every callback that is ready. Within a process, DDS has delivered a message when `publish` returns."""
-        while True:
+        empty_rounds = 0
+        while empty_rounds < 2:
             try:
                 task, _, _ = self.executor.wait_for_ready_callbacks(timeout_sec=0)
-            except TimeoutException:
-                return
+            except TimeoutException:  # It ends every round, also one that found work.
+                empty_rounds += 1
+                continue
+            empty_rounds = 0
             task()
             task.result()
 

@@ -1,0 +1,108 @@
+"""Looks for leaks in the real node, with a tiny checkpoint on the CPU. Prints JSON.
+
+    python benchmarks/soak.py
+
+It runs the node for ten minutes with three 640x480 cameras, and then through fifty cycles of configure, run and
+cleanup. Each figure is set beside its value after the first tenth, by when caches have filled.
+Exit status 1 means that memory grew by more than 2%, or that threads or open files were left behind.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from node import CONFIGURE_TIMEOUT, SPAWN, run_cameras
+from node_rig import Mannequin, write_random_checkpoint, write_robot_file
+
+from groot_thor_ros.cli.options import positive_int, print_json
+from groot_thor_ros.control.robot_file import read_robot
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.core.types import Size
+from groot_thor_ros.ros.process import NodeProcess, node_process
+from groot_thor_ros.ros.simulator import drive_joints
+
+SAMPLES, MOST_GROWTH = 10, 0.02
+# This measures memory, so a busy machine should not stop it.
+PATIENT = {"camera_timeout": 5, "state_timeout": 5, "inference_timeout": 10, "tracking_timeout": 0, "speed": 0.1}
+
+
+def usage(node: NodeProcess) -> dict[str, float]:
+    """Anonymous memory leaves out DDS's shared segments, of which ever more pages get touched."""
+    folder = Path(f"/proc/{node.process.pid}")
+    status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
+    return {
+        "memory_mib": round(int(status["RssAnon"].split()[0]) / 1024, 1),
+        "threads": int(status["Threads"]),
+        "open_files": len(list((folder / "fd").iterdir())),
+    }
+
+
+def run(node: NodeProcess, seconds: float) -> int:
+    """Keeps the arm moving, and gives the number of faults that had to be cleared."""
+    faults = 0
+    for _ in range(round(seconds)):
+        if node.status.get("state") != "running":
+            if node.status.get("state") == "fault":
+                faults += 1
+                node.instruct("")
+            node.instruct(Mannequin.instruction)
+        node.spin(1)
+    return faults
+
+
+def verdict(samples: list[dict[str, float]]) -> dict:
+    series = {name: [sample[name] for sample in samples] for name in samples[0]}
+    grown = [name for name, values in series.items() if values[-1] > values[0] * (1 + MOST_GROWTH)]
+    return {**series, "leaks": grown}
+
+
+def soak(node: NodeProcess, seconds: float) -> dict:
+    node.change_state("configure", CONFIGURE_TIMEOUT)
+    node.change_state("activate")
+    samples, faults = [], 0
+    for _ in range(SAMPLES):
+        faults += run(node, seconds / SAMPLES)
+        samples.append(usage(node))
+    chunks = int(node.status["chunks"])
+    node.change_state("deactivate")
+    node.change_state("cleanup")
+    return {"seconds": seconds, "chunks": chunks, "faults_cleared": faults, **verdict(samples)}
+
+
+def cycle(node: NodeProcess, cycles: int) -> dict:
+    samples = []
+    for number in range(1, cycles + 1):
+        node.change_state("configure", CONFIGURE_TIMEOUT)
+        node.change_state("activate")
+        node.instruct(Mannequin.instruction)
+        node.wait_for("a chunk", lambda: int(node.status["chunks"]) or node.status["state"] == "fault")
+        node.change_state("deactivate")
+        node.change_state("cleanup")
+        if number % max(cycles // SAMPLES, 1) == 0:
+            samples.append(usage(node))
+    return {"cycles": cycles, **verdict(samples)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=positive_int, default=600)
+    parser.add_argument("--cycles", type=positive_int, default=50)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint, path = Path(scratch) / "checkpoint", Path(scratch) / "robot.yaml"
+        write_random_checkpoint(checkpoint, "tiny", None)
+        embodiment = open_checkpoint(checkpoint).embodiment()
+        write_robot_file(path, checkpoint, embodiment, dict.fromkeys(embodiment.cameras, Size(640, 480)), 30)
+        robot, world = read_robot(path), Mannequin(embodiment)
+        with node_process(Path(scratch), {"robot": str(path), "backend": "torch", **PATIENT}) as node:
+            cameras = SPAWN.Process(target=run_cameras, args=(node.peer.get_namespace(), robot, world, 30), daemon=True)
+            cameras.start()
+            drive_joints(node.peer, robot, world, 100, lambda now, points: None)
+            result = {"soak": soak(node, arguments.seconds), "lifecycle": cycle(node, arguments.cycles)}
+    print_json(result)
+    return int(any(part["leaks"] for part in result.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,171 @@
+"""What keeps the robot from starting, and what a stop looks like. test/ros injects each fault over DDS."""
+
+import math
+
+import numpy as np
+import pytest
+from support.policies import ScriptedPolicy
+from support.rig import Rig, make_embodiment
+
+from groot_thor_ros.core.errors import InputError
+
+
+def reaching(target, changes=None, **tuning):
+    return Rig(changes, ScriptedPolicy(make_embodiment(), lambda t: target), **tuning)
+
+
+def test_nothing_is_sent_without_an_instruction():
+    rig = Rig().run(1)
+    rig.loop.instruct(" \n", rig.now)
+    rig.loop.stop(rig.now)
+    assert not rig.commands and not rig.policy.calls and rig.loop.state == "idle"
+
+
+@pytest.mark.parametrize(("sensor", "cause"), [("cameras_on", "stale_camera"), ("joints_on", "stale_state")])
+def test_an_instruction_waits_for_the_inputs(sensor, cause):
+    rig = Rig()
+    setattr(rig, sensor, False)
+    assert (rig.start().run(1).loop.state, rig.cause) == ("waiting", cause) and not rig.commands
+    setattr(rig, sensor, True)
+    assert rig.run(0.2).loop.state == "running" and rig.commands
+
+
+def test_nothing_moves_until_the_history_has_filled():
+    rig = Rig(policy=ScriptedPolicy(make_embodiment(frame_offsets=[-15, 0]))).start().run(0.35)
+    assert rig.cause == "filling_history" and not rig.commands
+    assert rig.run(0.2).commands
+
+
+@pytest.mark.parametrize(("position", "cause"), [(2.5, "outside_training_range"), (1.7, "outside_limits")])
+def test_a_bad_start_latches_so_that_moving_the_arm_by_hand_cannot_set_it_off(position, cause):
+    rig = Rig()
+    rig.position[1] = position
+    assert rig.start().run(0.2).cause == cause and "joint 'j2'" in rig.loop.problem.message
+    rig.position[1] = 0
+    assert rig.run(0.2).loop.state == "fault" and not rig.commands
+
+
+def test_a_joint_resting_on_its_stop_may_start():
+    rig = Rig()
+    rig.position[1] = 1.52
+    assert rig.start().run(0.2).commands[0].values[0, 1] == 1.5
+
+
+def test_a_dry_run_needs_no_limits_and_only_warns():
+    rig = Rig({"limits": None}, latency=0.7, dry_run=True, inference_timeout=1)
+    rig.position[0] = 3
+    assert len(rig.start().run(3).chunks) == 4 and not rig.commands
+    assert "would block the start: joint 'j1'" in rig.loop.warnings(rig.now)[0]
+    with pytest.raises(InputError, match="only dry_run"):
+        Rig({"limits": None})
+
+
+def test_latency_that_outlasts_a_chunk_is_refused():
+    rig = Rig(latency=0.3)
+    with pytest.raises(InputError, match=r"takes 300 ms.*has to last 620 ms, but it lasts 533 ms"):
+        rig.loop.check_pace(rig.loop.tuning)
+    slower = Rig(latency=0.3, speed=0.8)
+    slower.loop.check_pace(slower.loop.tuning)
+    assert slower.start().run(3).loop.state == "running"
+
+
+def test_a_slow_first_answer_moves_nothing():
+    rig = Rig(latency=0.6, inference_timeout=5).start().run(1)
+    assert rig.cause == "overrun" and not rig.commands
+
+
+def test_an_answer_that_comes_after_a_stop_is_dropped():
+    rig = Rig(latency=0.12).start().run(1)
+    rig.run_until(lambda: rig._job)
+    rig.loop.instruct("", rig.now)
+    rig.loop.instruct("put it down", rig.now)
+    hold, count = rig.commands[-1], len(rig.chunks)
+    rig.run_until(lambda: len(rig.chunks) > count)
+    assert rig.commands[-2] is hold and rig.holds == [hold]
+    assert rig.chunks[-1].job.instruction == "put it down" and rig.chunks[-1].job.prefix is None
+
+
+def test_a_refused_instruction_stops_the_old_one():
+    rig = Rig().start().run(0.5)
+    rig.loop.instruct("x" * 200, rig.now)
+    assert rig.cause == "bad_instruction" and rig.holds
+    rig.loop.reset()
+    assert rig.run(0.2).loop.state == "idle"
+
+
+def test_a_gripper_keeps_its_grip_through_a_hold_and_a_restart():
+    rig = reaching([0.4] * 5 + [0.9])
+    rig.lag = 0.1
+    rig.start().run_until(lambda: rig.position[5] > 0.2)
+    rig.blocked[5] = True
+    assert rig.run(2).loop.state == "running"
+    rig.policy.script = lambda t: [-0.9] * 5 + [0.9]
+    rig.run(0.4).loop.instruct("", rig.now)
+    assert rig.holds[0].values[0] == pytest.approx([*rig.position[:5], 0.9])
+    assert rig.references[-1][0] < rig.position[0] - 0.05
+    rig.start().run(0.5)
+    assert np.array(rig.references[-60:])[:, 5] == pytest.approx(0.9)
+
+
+def test_a_gripper_that_someone_else_has_moved_starts_from_there():
+    rig = reaching(0.5).start().run(1)
+    rig.loop.instruct("", rig.now)
+    rig.blocked[5], rig.position[5], count = True, -0.5, len(rig.commands)
+    assert rig.start().run(0.2).commands[count].values[0, 5] == -0.5
+
+
+def test_a_wild_measurement_is_not_held():
+    rig = reaching(0.5).start().run(1)
+    rig.blocked[0], rig.position[0] = True, 40
+    rig.run_until(lambda: rig.holds)
+    assert rig.cause == "tracking_error" and rig.holds[0].values[0] == pytest.approx([0.5] * 6)
+
+
+def test_a_brief_tracking_error_passes_and_a_joint_may_have_its_own_bound():
+    rig = reaching(0.5, {"limits.j2.tracking": 0.05}).start().run(1)
+    for _ in range(3):
+        rig.blocked[0], rig.position[0] = True, 0
+        rig.run(0.4).blocked[0] = False
+        assert rig.run(0.1).loop.state == "running"
+    rig.blocked[1], rig.position[1] = True, 0.4
+    assert rig.run(0.6).cause == "tracking_error" and "'j2'" in rig.loop.problem.message
+
+
+@pytest.mark.parametrize(("changes", "action"), [({}, 1.4), ({"outputs.arm.mode": "delta"}, 0.06)])
+def test_a_command_does_not_run_away_from_a_joint_that_stays_behind(changes, action):
+    """That bounds the push against an obstacle, and the jump when a controller wakes up late."""
+    rig = reaching([action, 0, 0, 0, 0, 0], changes)
+    rig.blocked[0] = True
+    assert "j1 tracking" in rig.start().run(0.5).loop.governor.limited(rig.now)
+    rig.run_until(lambda: rig.holds)
+    assert 0.3 < np.nanmax(rig.references) < 0.3 + 2 * 0.11  # At 2 rad/s, for a tick, an inference and two pieces.
+
+
+def test_a_stall_is_flagged():
+    rig = reaching(0.01).start().run(4)
+    assert not rig.loop.warnings(rig.now)
+    assert "stalled" in rig.run(2).loop.warnings(rig.now)[0] and "execution_horizon" in rig.loop.warnings(rig.now)[0]
+
+
+@pytest.mark.parametrize("answer", [{}, {"single_arm": np.zeros((16, 5)), "gripper": np.zeros((15, 1))}])
+def test_a_missing_or_misshapen_action_is_fatal(answer):
+    rig = Rig().start().run(0.5)
+    rig.policy.act = lambda *arguments, **options: answer
+    assert rig.run(0.1).cause == "backend_failed" and "expected shape" in rig.loop.problem.message and rig.holds
+
+
+def test_a_camera_of_the_wrong_shape_moves_nothing():
+    rig = Rig({"cameras.front.size": [32, 32]}).start().run(0.3)
+    assert rig.cause == "bad_image" and "given 32x24" in rig.loop.problem.message and not rig.commands
+
+
+def test_a_clock_jump_before_the_start_is_no_fault():
+    rig = Rig().run(0.2)
+    rig.now -= 10**11
+    assert rig.start().run(0.3).loop.state == "running"
+
+
+def test_a_reset_waits_for_a_back_end_that_is_still_busy():
+    rig = Rig(latency=math.inf, inference_timeout=5).start().run(0.2)
+    rig.loop.instruct("", rig.now)
+    assert rig.start().run(0.1).cause == "backend_busy"
