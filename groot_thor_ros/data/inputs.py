@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from groot_thor_ros.control.problems import SECOND
 from groot_thor_ros.control.robot import MESSAGE_TYPES, Robot
 from groot_thor_ros.control.tuning import NODE_NAME
 from groot_thor_ros.core.errors import InputError
@@ -9,6 +10,8 @@ from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
 
 STRING = "std_msgs/msg/String"
+LONGEST_SILENCE = 15 * SECOND
+"""Longer than any time-out. Nothing happens in the rest of a gap, so it can be skipped."""
 
 
 def node_topic(bag: Bag, name: str, kind: str) -> str | None:
@@ -18,6 +21,12 @@ def node_topic(bag: Bag, name: str, kind: str) -> str | None:
     if len(found) > 1:
         raise InputError(f"{bag.path} has several topics that could be ~/{name}: {', '.join(found)}")
     return found[0] if found else None
+
+
+def recorded_urdf(bag: Bag) -> str:
+    """Empty if the bag has none."""
+    topics = [topic for topic, kind in bag.types.items() if kind == STRING and topic.endswith("/robot_description")]
+    return next((message.value.data for message in bag.messages(topics)), "") if topics else ""
 
 
 def require_inputs(bag: Bag, inputs: dict[str, str]) -> None:

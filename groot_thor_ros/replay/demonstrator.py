@@ -72,8 +72,7 @@ class Demonstrator:
             joints = self._evaluation.results.joints
             recorded = np.full((len(times), len(joints.names)), np.nan)
             for source in self._sources:
-                recorded[:, joints.spans[source.output.name]] = self._actions(source, times, steps)
-            recorded[times > now] = np.nan
+                recorded[:, joints.spans[source.output.name]] = self._actions(source, times, steps, now)
             following = [*due[1:], waiting[0] if waiting else None]
             for prediction, rows, after in zip(due, np.split(recorded, len(due)), following, strict=True):
                 self._evaluation.score(prediction, rows, int(after.times[0]) if after else None)
@@ -108,12 +107,13 @@ class Demonstrator:
         self._evaluation.results.recorded[output.name] = f"future states on {', '.join(topics)}"
         return _Source(output, [self.tracks[topic] for topic in topics], rates=False)
 
-    def _actions(self, source: _Source, times: Array, steps: Array) -> Array:
+    def _actions(self, source: _Source, times: Array, steps: Array, now: int) -> Array:
         """The actions, in ROS units, that would have made the node send or reach what was recorded."""
         output = source.output
 
         def read(at: Array, names: tuple[str, ...]) -> Array:
-            return np.fmax.reduce([track.at(at, names) for track in source.tracks])
+            values = np.fmax.reduce([track.at(at, names) for track in source.tracks])
+            return np.where((at <= now)[:, None], values, np.nan)
 
         later = times + np.round(steps * SECOND).astype(np.int64)
         if source.rates:

@@ -13,13 +13,10 @@ from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.types import Actions
 from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
-from groot_thor_ros.data.inputs import STRING, Inputs
+from groot_thor_ros.data.inputs import LONGEST_SILENCE, Inputs, recorded_urdf
 from groot_thor_ros.replay.demonstrator import Demonstrator
 from groot_thor_ros.replay.evaluation import Evaluation, Query
 from groot_thor_ros.replay.results import Episode, Fault
-
-_LONGEST_SILENCE = 15 * SECOND
-"""Longer than any time-out. Nothing happens in the rest of a gap, so the loop is not ticked through it."""
 
 
 class Ticker:
@@ -72,7 +69,7 @@ class Ticker:
 
     def _advance(self, time: int) -> None:
         """Fire what is due before `time`."""
-        stop = min(time, self._now + _LONGEST_SILENCE)
+        stop = min(time, self._now + LONGEST_SILENCE)
         while self._due and self._next < stop:
             if self._answer and self._answer[0] <= min(self._due):
                 self._deliver(self._answer[0])
@@ -126,8 +123,7 @@ class Ticker:
 def _with_limits(robot: Robot, tuning: Tuning, bag: Bag) -> Robot:
     """Raises InputError where the node would start only as a dry run."""
     if robot.needs_urdf:
-        topics = [topic for topic, kind in bag.types.items() if kind == STRING and topic.endswith("/robot_description")]
-        urdf = tuning.robot_description or next((message.value.data for message in bag.messages(topics)), "")
+        urdf = tuning.robot_description or recorded_urdf(bag)
         if not urdf:
             raise InputError("The limits are to come from the URDF, but the bag has no robot_description")
         robot = robot.with_urdf(urdf)

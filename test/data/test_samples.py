@@ -51,5 +51,5 @@ def test_what_a_bag_lacks_is_named(tmp_path, arm, robot):
     with pytest.raises(InputError, match="give --instruction"):
         sample_recording(bag, arm, 4, robot)
     assert [each.instruction for each in sample_recording(bag, arm, 4, robot, "wave").observations] == ["wave"] * 4
-    with pytest.raises(InputError, match="no observation.*expected the shape of 64x48, given 48x48"):
+    with pytest.raises(InputError, match=r"no observation.*expected the shape of 64x48, given 48x48"):
         sample_recording(write_bag(tmp_path / "square", size=(48, 48)), arm, 4, robot)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from rosbags import rosbag1, rosbag2
+from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 from groot_thor_ros.data.messages import ros2_types
@@ -70,9 +71,11 @@ class BagWriter:
     def header(self, stamp):
         return self.make("std_msgs/Header", *[0] * self.ros1, self.time(stamp), "")
 
-    def image(self, stamp, rgb, encoding="rgb8"):
+    def image(self, stamp, rgb, encoding="rgb8", quality=95):
         if encoding == "jpeg":
-            data = cv2.imencode(".jpg", rgb[..., ::-1])[1].ravel()
+            data = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])[
+                1
+            ].ravel()
             return self.make("sensor_msgs/CompressedImage", self.header(stamp), "rgb8; jpeg compressed bgr8", data)
         (height, width, _), data = rgb.shape, (rgb if encoding == "rgb8" else rgb[..., ::-1]).ravel()
         return self.make("sensor_msgs/Image", self.header(stamp), height, width, encoding, 0, 3 * width, data)
@@ -122,6 +125,7 @@ def write_bag(
     compression=None,
     size=(64, 48),
     encoding="rgb8",
+    quality=95,
     joint_hz=100,
     instructions=None,
     commands=False,
@@ -153,7 +157,7 @@ def write_bag(
                 message = bag.joints(now + stamp_offset, motion(at))
             else:
                 rgb = draw(round(at * 30), size, list(CAMERAS.values()).index(topic))
-                message = bag.image(now + stamp_offset, rgb, encoding)
+                message = bag.image(now + stamp_offset, rgb, encoding, quality)
             if (message := edit(topic, at, message)) is not None:
                 bag.write(topic, now + 1_000_000, message)
     return path
@@ -243,3 +247,16 @@ def write_dataset(
 def _write_table(path, table):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)
+
+
+def read_bag(path):
+    """By topic, the messages as `rosbags` reads them."""
+    found = {}
+    with AnyReader([path]) as reader:
+        for connection, _, data in reader.messages():
+            found.setdefault(connection.topic, []).append(reader.deserialize(data, connection.msgtype))
+    return found
+
+
+def seconds_of(message):
+    return (message.header.stamp.sec * 10**9 + message.header.stamp.nanosec - START) / 1e9

@@ -1,0 +1,87 @@
+"""Plays a bag into the policy node on simulated time, as a dry run, with every topic under one namespace."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from launch.actions import (
+    DeclareLaunchArgument,
+    GroupAction,
+    IncludeLaunchDescription,
+    OpaqueFunction,
+    RegisterEventHandler,
+    Shutdown,
+)
+from launch.event_handlers import OnShutdown
+from launch.substitutions import LaunchConfiguration
+from launch_ros.actions import Node, SetRemap
+from launch_ros.parameter_descriptions import ParameterValue
+
+from groot_thor_ros.control.robot_file import read_robot
+from groot_thor_ros.control.tuning import read_tuning
+from groot_thor_ros.share import share_folder
+from launch import LaunchContext, LaunchDescription
+
+ARGUMENTS = {
+    "bag": (None, "The bag: its folder, or a file."),
+    "robot": (None, "The robot file."),
+    "params_file": (str(share_folder() / "config" / "policy.yaml"), "The node's parameters. dry_run is always on."),
+    "instruction": ("", "Takes the place of the recorded instructions."),
+    "episode": ("0", "Which one to play, in a folder of bags."),
+    "rate": ("1.0", "Factor on the recording's pace. Lower it where inference is slow."),
+    "namespace": ("replay", "Goes before every topic, so that a robot on the same network hears none of them."),
+    "log_level": ("info", "debug, info, warn, error or fatal."),
+}
+
+
+def generate_launch_description() -> LaunchDescription:
+    declared = [
+        DeclareLaunchArgument(name, default_value=each[0], description=each[1]) for name, each in ARGUMENTS.items()
+    ]
+    return LaunchDescription([*declared, OpaqueFunction(function=start)])
+
+
+def start(context: LaunchContext) -> list:
+    given = {name: LaunchConfiguration(name).perform(context) for name in ARGUMENTS}
+    robot, bag = (str(Path(given[name]).expanduser().absolute()) for name in ("robot", "bag"))
+    namespace, rate = f"/{given['namespace'].strip('/')}", float(given["rate"])
+    if rate <= 0:
+        raise ValueError("rate must be above 0")
+
+    tuning = read_tuning(Path(given["params_file"]).expanduser())
+    # The node holds its warm-up, which it times on the wall clock, against this limit.
+    patience = min(tuning.inference_timeout / min(rate, 1), 600.0)
+    scratch = TemporaryDirectory(prefix="groot_thor_")
+    params_file = Path(scratch.name, "policy.yaml")
+    values = asdict(tuning) | {"robot": robot, "dry_run": True, "inference_timeout": patience}
+    params_file.write_text(json.dumps({"/**": {"ros__parameters": values}}, indent=2))
+
+    moved = [topic for topic in [*read_robot(robot).inputs, "/clock", "/diagnostics"] if topic.startswith("/")]
+    arguments = {"params_file": str(params_file), "robot": robot, "use_sim_time": "true", "autostart": "true"}
+    policy = IncludeLaunchDescription(
+        str(share_folder() / "launch" / "policy.launch.py"), launch_arguments=arguments.items()
+    )
+    texts = {"bag": bag, "robot": robot, "instruction": given["instruction"]}
+    player = Node(
+        package="groot_thor_ros",
+        executable="bag_player",
+        namespace=namespace,
+        parameters=[
+            {name: ParameterValue(text, value_type=str) for name, text in texts.items() if text},
+            {"rate": rate, "episode": int(given["episode"])},
+        ],
+        output="screen",
+        on_exit=finish,
+    )
+    return [
+        RegisterEventHandler(OnShutdown(on_shutdown=lambda event, context: scratch.cleanup())),
+        GroupAction([*(SetRemap(topic, namespace.rstrip("/") + topic) for topic in moved), policy]),
+        player,
+    ]
+
+
+def finish(event, context: LaunchContext) -> list:
+    if event.returncode and not context.is_shutdown:
+        raise RuntimeError("the bag could not be played: the log above says why")
+    return [Shutdown(reason="the bag has ended")]

@@ -1,0 +1,259 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.recordings import (
+    CAMERAS,
+    COMMANDS,
+    JOINTS,
+    TASKS,
+    bag_writer,
+    motion,
+    picture,
+    read_bag,
+    seconds_of,
+    write_bag,
+    write_robot,
+)
+
+from groot_thor_ros import Observation, load_policy
+from groot_thor_ros.control import frames
+from groot_thor_ros.model.synthetic import write_checkpoint
+
+FRONT = CAMERAS["front"]
+SELDOM = ("--execution-horizon", 8)
+
+
+def chunks_in(path):
+    """Each chunk's seconds, and [chunks, steps, joints]."""
+    chunks = read_bag(path)["/replay/chunk"]
+    return np.array(list(map(seconds_of, chunks))), np.array([[p.positions for p in each.points] for each in chunks])
+
+
+def test_each_chunk_is_the_policys_answer_to_the_newest_messages(replay, bag, robot, tiny_checkpoint, tmp_path):
+    result = replay(bag, "--robot", robot, "--chunking", "replace", "--seed", 5, "--output-bag", tmp_path / "out")
+    times, chunks = chunks_in(tmp_path / "out")
+    assert result["inferences"] == len(chunks) == 24
+    np.testing.assert_allclose(times, np.arange(1, 25) / 25)
+    policy = load_policy(tiny_checkpoint, embodiment="new_embodiment")
+    for index in (0, 13, 23):
+        state = 1.5 * motion(times[index])
+        images = {key: picture(int(times[index] * 30 + 1e-6), camera=at) for at, key in enumerate(CAMERAS)}
+        actions = policy.act(
+            Observation(images, {"single_arm": state[:5], "gripper": state[5:]}, TASKS[0]), seed=5 + index
+        )
+        np.testing.assert_allclose(chunks[index], np.hstack(list(actions.values())) / 1.5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("recorded", "lead", "source"), [("auto", 0.1, "commands"), ("states", 0, "future states")])
+def test_errors_against_the_demonstrator(replay, bag, robot, tmp_path, recorded, lead, source):
+    result = replay(bag, "--robot", robot, *SELDOM, "--recorded", recorded, "--output-bag", tmp_path / "out")
+    starts, chunks = chunks_in(tmp_path / "out")
+    times = starts[:, None] + np.arange(8) / 30
+    errors = (chunks[:, :8] - motion(times + lead))[times <= 0.99]
+    assert result["recorded"]["arm"].startswith(source)
+    assert list(result["joints"]) == list(JOINTS)
+    np.testing.assert_allclose([each["mae"] for each in result["joints"].values()], np.abs(errors).mean(0), atol=3e-4)
+    np.testing.assert_allclose([each["mse"] for each in result["joints"].values()], (errors**2).mean(0), atol=3e-4)
+    assert result["episodes"][0]["dataset_units"]["mse"] == pytest.approx(result["mse"] * 1.5**2)
+
+
+def test_a_run_without_ros_prints_the_same_numbers(command, bag, robot):
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['rclpy', 'sensor_msgs', 'std_msgs', 'groot_thor_ros.msg']));"
+        "from groot_thor_ros.cli.main import main; sys.exit(main())"
+    )
+    words = [bag, "--robot", robot, "--json"]
+    assert subprocess.check_output([sys.executable, "-c", code, "replay", *words], text=True) == command(*words)[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"storage": "sqlite3", "compression": "file"},
+        {"storage": "ros1", "encoding": "bgr8"},
+        {"compression": "message"},
+    ],
+)
+def test_the_container_does_not_change_the_numbers(replay, bag, robot, tmp_path, options):
+    other = write_bag(tmp_path / "other.bag", commands=True, **options)
+    assert replay(other, "--robot", robot, *SELDOM)["joints"] == replay(bag, "--robot", robot, *SELDOM)["joints"]
+
+
+def test_only_the_frames_that_are_used_are_decoded(replay, tiny_checkpoint, tmp_path, monkeypatch):
+    robot = write_robot(tmp_path / "robot.yaml", tiny_checkpoint, camera=", type: compressed_image")
+    decoded, decode = [], frames.decode_compressed
+    monkeypatch.setattr(frames, "decode_compressed", lambda message: decoded.append(message) or decode(message))
+    result = replay(write_bag(tmp_path / "bag", encoding="jpeg"), "--robot", robot, *SELDOM)
+    assert (result["inferences"], len(decoded), result["frames"]) == (4, 8, {"front": 30, "wrist": 30})
+
+
+def test_the_governor_limits_what_is_commanded(replay, bag, robot, tmp_path):
+    slow = tmp_path / "slow.yaml"
+    slow.write_text(robot.read_text().replace("velocity: 2.0", "velocity: 0.2"))
+    result = replay(bag, "--robot", slow, "--output-bag", tmp_path / "out")
+    commands = read_bag(tmp_path / "out")["/replay/commanded/arm"]
+    speeds = np.diff([each.position for each in commands], axis=0) / np.diff(list(map(seconds_of, commands)))[:, None]
+    assert 0.19 < np.abs(speeds).max() <= 0.2 + 1e-6
+    assert result["limited_commands"]["jaw velocity"] > 0 and result["faults"] == {}
+
+
+def test_without_limits_the_governor_is_left_out(replay, bag, robot, tmp_path):
+    for limits, cause in [("", "has no position"), ("limits: urdf", "no robot_description")]:
+        (tmp_path / "robot.yaml").write_text(robot.read_text().partition("limits:")[0] + limits)
+        [note] = replay(bag, "--robot", tmp_path / "robot.yaml", *SELDOM)["notes"]
+        assert "the governor was left out" in note and cause in note
+
+
+def test_the_nodes_parameters_and_a_latency_pace_the_ticks(replay, command, bag, robot, tmp_path):
+    (tmp_path / "params.yaml").write_text(f"groot_policy:\n  ros__parameters:\n    rate_hz: 10\n    robot: {robot}\n")
+    assert replay(bag, "--params", tmp_path / "params.yaml")["inferences"] == 9
+    assert replay(bag, "--robot", robot, "--latency", 100)["inferences"] == 8
+    assert replay(bag, "--robot", robot, "--steps", 15)["inferences"] == 12
+    assert "a chunk has to last" in command(bag, "--robot", robot, "--latency", 400)[2]
+
+
+def test_a_policy_against_itself_differs_only_by_seed(replay, bag, robot, tiny_checkpoint):
+    result = replay(bag, "--robot", robot, *SELDOM, "--against", tiny_checkpoint, "--max-error", 0)
+    assert (result["against"]["l1"], result["against"]["cosine"]) == (0, pytest.approx(1))
+    for errors in result["joints"].values():
+        assert errors["against"]["p99"] == errors["against"]["worst"] == 0 < errors["seed_spread"]["mean"]
+
+
+def test_the_difference_from_another_policy(replay, command, bag, robot, tmp_path):
+    other, words = (
+        write_checkpoint(tmp_path / "other", seed=1),
+        [bag, "--robot", robot, *SELDOM, "--chunking", "replace"],
+    )
+    result = replay(*words, "--against", other, "--output-bag", tmp_path / "ours")
+    replay(*words, "--policy", other, "--output-bag", tmp_path / "theirs")
+    (times, ours), (_, theirs) = chunks_in(tmp_path / "ours"), chunks_in(tmp_path / "theirs")
+    sizes = np.abs(ours - theirs)
+    for at, joint in enumerate(JOINTS):
+        found = result["joints"][joint]["against"]
+        assert (found["mean"], found["worst"]) == pytest.approx((sizes[..., at].mean(), sizes[..., at].max()))
+        assert found["worst_at"]["time"] == pytest.approx(times[sizes[..., at].max(axis=1).argmax()] - 0.001)
+    cosines = [np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(ours, theirs, strict=True)]
+    assert (result["against"]["cosine"], result["against"]["l1"]) == pytest.approx((np.mean(cosines), sizes.mean()))
+
+    largest = sizes.mean(axis=(0, 1)).max()
+    for factor, status, verdict in [(1.01, 0, "PASSED"), (0.99, 1, "FAILED")]:
+        outcome = command(*words, "--against", other, "--max-error", largest * factor)
+        assert outcome[0] == status and verdict in outcome[1] and "seed p99" in outcome[1]
+
+
+def test_max_error_judges_the_demonstrator_where_there_is_no_other_policy(command, bag, robot):
+    status, out, _ = command(bag, "--robot", robot, *SELDOM, "--max-error", 0.01, "--json")
+    result = json.loads(out)
+    assert (status, result["check"]["error"]) == (1, max(each["mae"] for each in result["joints"].values()))
+
+
+def test_stops_are_counted_and_the_replay_goes_on(command, robot, tmp_path):
+    def edit(topic, seconds, message):
+        if topic == FRONT and round(seconds * 30) == 6:
+            message.data = message.data[:100]
+        return None if topic == FRONT and 0.5 <= seconds < 1.3 else message
+
+    bag = write_bag(tmp_path / "bag", seconds=1.6, edit=edit, instructions={0: TASKS[0], 1.4: "", 1.5: TASKS[1]})
+    status, out, err = command(bag, "--robot", robot, "--json")
+    result = json.loads(out)
+    assert (status, result["dropped_frames"]) == (0, {"front": 24, "wrist": 0})
+    faults = {cause: (fault["count"], fault["first_at"]["time"]) for cause, fault in result["faults"].items()}
+    assert faults == {"bad_image": (1, 0.2), "stale_camera": (1, 1.0)}
+    assert f"at 0.20 s (bad_image): camera 'front' on {FRONT}: corrupt image" in err
+    assert result["episodes"][0]["instructions"] == list(TASKS)
+
+
+def test_a_state_far_from_training_is_evaluated_with_a_warning(replay, bag, tiny_checkpoint, tmp_path):
+    result = replay(bag, "--robot", write_robot(tmp_path / "robot.yaml", tiny_checkpoint, scale=57.3), *SELDOM)
+    assert result["inferences"] == 4 and "the live node would refuse to start: joint 'j2'" in result["notes"][0]
+
+
+def test_a_bag_cut_short_is_replayed_and_says_so(command, bag, robot, tmp_path):
+    data = (bag / "bag.mcap").read_bytes()
+    (tmp_path / "bag_0.mcap").write_bytes(data[: len(data) // 2])
+    status, out, err = command(tmp_path, "--robot", robot, "--json")
+    assert (status, json.loads(out)["inferences"]) == (0, 12) and "bag_0.mcap is cut short" in err
+
+
+def test_a_long_gap_is_not_ticked_through(replay, robot, tmp_path):
+    folder = write_bag(tmp_path / "bag", seconds=0.3)
+    shutil.copy(write_bag(tmp_path / "later", begin=10**6, seconds=0.3) / "later.mcap", folder / "bag_1.mcap")
+    result = replay(folder, "--robot", robot)
+    assert "stale_state" in result["faults"] and result["inferences"] == 7 + 6 + 7
+
+
+def test_a_folder_of_bags_is_scored_by_episode(replay, bag, robot, tmp_path):
+    shutil.copytree(bag, tmp_path / "take_1")
+    write_bag(tmp_path / "take_0", begin=5, seconds=0.4)
+    both = replay(tmp_path, "--robot", robot, *SELDOM)["episodes"]
+    assert [(each["episode"], each["inferences"]) for each in both] == [(0, 2), (1, 4)]
+    assert replay(tmp_path, "--robot", robot, *SELDOM, "--traj-ids", 1)["episodes"] == both[1:]
+
+
+def without(unwanted):
+    return {"edit": lambda topic, seconds, message: None if topic == unwanted else message}
+
+
+def rename_jaw(topic, seconds, message):
+    if topic == "/joint_states":
+        message.name = [*JOINTS[:5], "jaws"]
+    return message
+
+
+@pytest.mark.parametrize(
+    ("options", "words", "cause"),
+    [
+        (without(FRONT), [], f"lacks {FRONT}. It has: /groot_policy/instruction (String), /joint_states (JointState)"),
+        ({"edit": rename_jaw}, [], "joint 'jaw' on /joint_states has not been published yet; did you mean 'jaws'?"),
+        ({"instructions": {}}, [], "no /groot_policy/instruction topic: give --instruction"),
+        ({"instructions": {0: " "}}, [], "the instruction is empty"),
+        ({"encoding": "jpeg"}, [], "holds sensor_msgs/msg/CompressedImage, but the robot file expects"),
+        ({"size": (48, 48)}, [], "expected the shape of 64x48, given 48x48"),
+        ({}, ["--instruction", "pick " * 5000], "instruction"),
+        ({}, ["--recorded", "commands"], f"lacks {COMMANDS}"),
+        ({}, ["--episodes", "0-3"], "no episode 1"),
+        ({}, ["--episodes", "3-1"], "expected episodes such as"),
+        ({}, ["--execution-horizon", 17], "only 16 steps"),
+        ({}, ["--max-error", "nan"], "expected a number"),
+        ({}, ["--against", "/no/such/checkpoint"], "no checkpoint folder"),
+        ({}, ["--output-bag", "."], "exists"),
+    ],
+)
+def test_bad_input_is_named_in_one_line(command, robot, tmp_path, options, words, cause):
+    bag = write_bag(tmp_path / "bag", seconds=0.2, **options)
+    status, out, err = command(bag, "--robot", robot, "--output-bag", tmp_path / "out", *words)
+    assert (status, out) == (2, "") and cause in err and err.count("\n") == 1
+    assert list(tmp_path.iterdir()) == [bag]
+
+
+def test_the_states_of_a_bag_recorded_by_rosbag2(replay, command, shared, tiny_checkpoint, tmp_path):
+    """It has no camera, so one is added beside the recorded bytes."""
+    from rosbags.rosbag2 import Reader
+
+    from groot_thor_ros.model.synthetic import Robot
+
+    wheels, reach = "[wheel_left_joint, wheel_right_joint]", {"wheels": ([-150] * 2, [150] * 2)}
+    write_checkpoint(tmp_path / "policy", robots={"base": Robot(("front",), reach, reach, relative={"wheels": 0.5})})
+    (tmp_path / "robot.yaml").write_text(
+        f"version: 1\npolicy: policy\ndataset_fps: 10\ncameras: {{front: {{topic: {FRONT}, size: [64, 48]}}}}\n"
+        f"state: {{wheels: {{topic: /joint_states, joints: {wheels}}}}}\n"
+        f"outputs: {{base: {{type: joint_trajectory, topic: /a, keys: [wheels], joints: {wheels}, mode: absolute}}}}"
+    )
+    original, words = (
+        shared / "real/datasets/turtlebot3_bag",
+        ["--robot", tmp_path / "robot.yaml", "--instruction", "go"],
+    )
+    assert "/scan (LaserScan)" in command(original, *words)[2]
+    with Reader(original) as reader, bag_writer(tmp_path / "bag") as bag:
+        for connection, logged, data in reader.messages():
+            if connection.topic in ("/clock", "/joint_states"):
+                bag.write(connection.topic, logged, data, connection.msgtype)
+            if connection.topic == "/clock":
+                bag.write(FRONT, logged, bag.image(0, picture(logged // 10**8)))
+    result = replay(tmp_path / "bag", *words, *SELDOM)
+    assert 33 <= result["inferences"] <= 35 and result["faults"] == {}
+    assert all(0 < each["mae"] < 5 for each in result["joints"].values())
