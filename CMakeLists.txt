@@ -22,10 +22,15 @@ set(python_package ${PYTHON_INSTALL_DIR}/${PROJECT_NAME})
 install(CODE "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${python_package}/__init__.py\")")
 install(DIRECTORY ${PROJECT_NAME}/ DESTINATION ${python_package} PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY config launch DESTINATION share/${PROJECT_NAME} PATTERN __pycache__ EXCLUDE)
-install(
-  PROGRAMS scripts/bag_player scripts/build_engines scripts/groot_thor scripts/policy_node scripts/replay
-  DESTINATION lib/${PROJECT_NAME}
-)
+
+# The Python scripts are the programs of `ros2 run`.
+file(GLOB scripts CONFIGURE_DEPENDS scripts/*)
+foreach(script ${scripts})
+  file(STRINGS ${script} is_python REGEX "^#!/usr/bin/env py")
+  if(is_python)
+    install(PROGRAMS ${script} DESTINATION lib/${PROJECT_NAME})
+  endif()
+endforeach()
 
 if(BUILD_TESTING)
   find_package(ament_cmake_pytest REQUIRED)

@@ -30,12 +30,14 @@
   <exec_depend>std_srvs</exec_depend>
   <exec_depend>trajectory_msgs</exec_depend>
 
-  <!-- PyTorch must match the device, and tokenizers and safetensors have no rosdep key: see docs/install.md. -->
+  <!-- PyTorch must match the device, and some libraries come from pip: see docs/install.md. -->
   <exec_depend>python3-jinja2</exec_depend>
+  <exec_depend>python3-msgpack</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>
   <exec_depend>python3-rich</exec_depend>
   <exec_depend>python3-ruamel.yaml</exec_depend>
+  <exec_depend>python3-zmq</exec_depend>
 
   <test_depend>ament_cmake_pytest</test_depend>
   <test_depend>python3-hypothesis</test_depend>

@@ -47,7 +47,7 @@ def test_imports_run_one_way_toward_core():
     parts, _ = imports()
     TopologicalSorter(parts).prepare()
     assert parts["core"] == set()
-    assert parts["control"] == {"core"}
+    assert parts["control"] <= {"core", "remote"}
 
 
 def test_only_ros_imports_rclpy():
@@ -57,16 +57,22 @@ def test_only_ros_imports_rclpy():
 @pytest.mark.parametrize("part", ["core", "control", "data"])
 def test_the_parts_without_a_network_reach_no_torch(part):
     parts, libraries = imports()
-    assert parts[part] <= {"core", "control", "share"}
-    assert "numpy" in libraries[part]
-    assert not libraries[part] & {"torch", "triton"}
+    reached = {part}
+    while more := set().union(*(parts[each] for each in reached)) - reached:
+        reached |= more
+    used = set().union(*(libraries[each] for each in reached))
+    assert "numpy" in used
+    assert not used & {"torch", "triton"}
 
 
 def test_every_library_is_declared():
     declared = "".join((ROOT / name).read_text() for name in ("setup.py", "package.xml"))
     # TensorRT comes with the device; the others come with onnx and rosbags.
     undeclared = {"tensorrt", "google", "ml_dtypes", "onnx_ir", "apsw", "backports", "compression", "lz4"}
-    used = {{"cv2": "opencv"}.get(name, name) for name in set().union(*imports()[1].values())}
+    used = {
+        {"cv2": "opencv", "PIL": "pillow", "pybullet_data": "pybullet", "zmq": "pyzmq"}.get(name, name)
+        for name in set().union(*imports()[1].values())
+    }
     assert {name for name in used - undeclared if f'"{name}' not in declared and f">{name}<" not in declared} == set()
 
 

@@ -10,15 +10,14 @@ from contextlib import contextmanager
 
 import pytest
 from support.commands import LOOPBACK
-
-from groot_thor_ros.demo.scenario import random_policy_on_sketch_arm
+from support.recordings import write_robot
 
 pytestmark = pytest.mark.skipif(not shutil.which("ros2"), reason="needs the ros2 command")
 
 
 @pytest.fixture
-def launch(tmp_path):
-    random_policy_on_sketch_arm(tmp_path, seed=0)
+def launch(tmp_path, tiny_checkpoint):
+    write_robot(tmp_path / "robot.yaml", tiny_checkpoint)
     log = tmp_path / "log"
 
     @contextmanager
