@@ -1,0 +1,33 @@
+"""How a policy on a server is named, and what a client may have to be told about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from groot_thor_ros.core.embodiment import Embodiment
+from groot_thor_ros.core.types import Size
+
+
+def is_server(source: str | Path) -> bool:
+    """Also a mistyped address, so that its error speaks of addresses and not of folders."""
+    return "://" in str(source) or str(source).lower().startswith("tcp:")
+
+
+def has_statistics(embodiment: Embodiment) -> bool:
+    """NVIDIA's server gives none, and every key's range is then infinite."""
+    return all(np.isfinite(key.statistics.min).all() and key.width for key in embodiment.state.values())
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    token_file: Path | None = None
+    """Holds the API token. Without it the token, if any, comes from GROOT_THOR_API_TOKEN."""
+    timeout: float = 15.0
+    """Seconds to wait for an answer."""
+    checkpoint: str | None = None
+    """The checkpoint that the server runs, for the statistics that NVIDIA's does not give. Needs no weights."""
+    sizes: Mapping[str, Size] = field(default_factory=dict)
+    state_widths: Mapping[str, int] = field(default_factory=dict)
+    """With `sizes`, enough for a trial call, which shows the widths of the actions where nothing else does."""

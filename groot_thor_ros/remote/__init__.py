@@ -1,0 +1,1 @@
+"""NVIDIA's ZeroMQ policy protocol, from both ends. Imports no torch."""
