@@ -18,6 +18,7 @@ COMMANDS = {
     "build": "make a verified bundle: export, calibrate, build, verify, benchmark",
     "replay": "run a bag or a LeRobot data set through the policy and measure the error",
     "bench": "measure latency, stage by stage and end to end",
+    "serve": "answer NVIDIA's policy clients and tcp:// policies, on any back end",
 }
 
 
