@@ -1,12 +1,15 @@
-"""From a checkpoint or a bundle, and a back end's name, to a policy."""
+"""From a checkpoint, a bundle or a server, and a back end's name, to a policy."""
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from groot_thor_ros.bundle.manifest import is_bundle
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.server import ServerSettings, is_server
 from groot_thor_ros.core.spec import Spec, read_spec
 from groot_thor_ros.core.types import Backend
 
@@ -26,14 +29,24 @@ def load_policy(
     backbone: str | Path | None = None,
     denoising_steps: int | None = None,
     letterbox: bool | None = None,
+    server: ServerSettings | None = None,
 ) -> Policy:
-    """Load a checkpoint folder, a hub id or a bundle.
+    """Load a checkpoint folder, a hub id or a bundle, or connect to a server at `tcp://HOST:PORT`.
 
     `auto` is a bundle's own back end, else `cuda` on a GPU, else `torch`. A back end or precision
     that was asked for and cannot run is an error. `backbone` is a folder with the backbone's config
     and tokenizer, which otherwise come from the hub. `letterbox` overrides the checkpoint's setting.
     A bundle brings its own backbone files, and refuses settings other than those it was built with.
+    So does a server, whose policy needs no torch, takes `server`, and has no `spec`, `encode` or `decode`.
     """
+    if is_server(source):
+        from groot_thor_ros.remote.policy import RemotePolicy
+
+        wishes = {"precision": precision, "denoising_steps": denoising_steps, "letterbox": letterbox}
+        wishes["backend"] = None if backend in ("auto", "remote") else backend
+        remote = RemotePolicy(str(source), embodiment, server or ServerSettings(), **wishes)
+        log.info("%s", remote.summary)
+        return cast(Policy, remote)
     if backend not in BACKENDS:
         raise InputError(f"there is no back end '{backend}'; {choices(backend, BACKENDS)}")
     settings: dict[str, Any] = {"embodiment": embodiment, "denoising_steps": denoising_steps, "letterbox": letterbox}
@@ -53,6 +66,21 @@ def load_policy(
         policy.spec.architecture.head.steps,
     )
     return policy
+
+
+def open_embodiment(
+    source: str | Path, *, embodiment: str | None = None, server: ServerSettings | None = None, **others: Any
+) -> Embodiment:
+    """The embodiment that `load_policy` would give for these arguments, without loading any weights."""
+    if not is_server(source):
+        return open_checkpoint(source).embodiment(embodiment)
+    with load_policy(source, embodiment=embodiment, server=server, **others) as policy:
+        if not all(key.width for key in policy.embodiment.actions.values()):
+            raise InputError(
+                f"the server {source} does not say how wide its keys are: "
+                "name it as the policy of a robot file, or use its checkpoint's folder instead"
+            )
+        return policy.embodiment
 
 
 def _checkpoint_backend(spec: Spec, backend: str, precision: str | None) -> Backend:
