@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,15 +28,20 @@ class Latency:
         return cls(median, p90, p99, worst, len(seconds))
 
 
-def measure_latency(policy: Policy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0) -> Latency:
+def measure_latency(
+    policy: Policy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0, new_instructions: bool = False
+) -> Latency:
     """From numpy images to decoded actions, with other images on every call and `idle` seconds before it."""
     observations = [policy.example(sizes, seed) for seed in range(min(calls + 1, _OBSERVATIONS))]
     policy.act(observations[-1])
     seconds = []
     for call in range(calls):
+        observation = observations[call % len(observations)]
+        if new_instructions:
+            observation = replace(observation, instruction=f"pick up cube {call}")
         if idle:
             time.sleep(idle)
         begin = time.perf_counter()
-        policy.act(observations[call % len(observations)])
+        policy.act(observation)
         seconds.append(time.perf_counter() - begin)
     return Latency.of(seconds)

@@ -1,0 +1,1 @@
+"""Timing the back ends side by side."""
