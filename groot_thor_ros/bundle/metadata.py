@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 from groot_thor_ros.bundle.manifest import BACKBONE, digests, fingerprint
-from groot_thor_ros.core.sources import BACKBONE_FILES
 from groot_thor_ros.core.spec import Spec
 from groot_thor_ros.model.weights import Shards
 
@@ -28,7 +27,9 @@ def write_metadata(spec: Spec, folder: Path) -> list[Path]:
     for name, content in contents.items():
         (folder / name).write_text(json.dumps(content, indent=1))
     (folder / BACKBONE).mkdir(exist_ok=True)
-    copies = [shutil.copyfile(spec.backbone / name, folder / BACKBONE / name) for name in BACKBONE_FILES]
+    copies = [
+        shutil.copyfile(spec.backbone / name, folder / BACKBONE / name) for name in checkpoint.release.backbone_files
+    ]
     return [*(folder / name for name in contents), *copies]
 
 

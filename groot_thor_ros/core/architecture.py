@@ -1,9 +1,12 @@
 """The network's dimensions, from the checkpoint's and the backbone's config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from groot_thor_ros.core.checkpoint import Checkpoint
+from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.versions import N16
 
 MAX_DENOISING_STEPS = 100
 
@@ -43,7 +46,9 @@ class LanguageConfig:
     vocabulary: int
     epsilon: float
     rope_theta: float
-    rope_sections: tuple[int, ...]
+    rope_sections: tuple[int, ...] | None
+    """How frequencies are shared among time, row and column; None where positions simply count."""
+    final_norm: bool
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class HeadConfig:
     output_width: int
     state_width: int
     state_history: int
+    state_tokens: int
+    """The history makes one token, or one for each step."""
     action_width: int
     horizon: int
     embodiments: int
@@ -73,15 +80,41 @@ class Architecture:
     head: HeadConfig
 
 
-def read_architecture(config: Fields, backbone: Fields, denoising_steps: int | None = None) -> Architecture:
-    language = _read_language(backbone.section("text_config"), config.integer("select_layer", 12))
+def read_architecture(
+    checkpoint: Checkpoint, embodiment: Embodiment, backbone: Fields, denoising_steps: int | None = None
+) -> Architecture:
+    config, eagle = checkpoint.config, checkpoint.release is N16
+    kind, expected_kind = backbone.text("model_type"), "eagle_3_vl" if eagle else "qwen3_vl"
+    wrong = f"{backbone.where} is not the backbone of this GR00T {checkpoint.version} checkpoint"
+    if kind != expected_kind:
+        raise InputError(f"{wrong}: expected a {expected_kind} model, given {kind}")
+    language = _read_language(backbone.section("text_config"), config.integer("select_layer", 12), eagle)
     if language.width != (expected := config.integer("backbone_embedding_dim", 2048)):
-        raise InputError(
-            f"{backbone.where} is not this checkpoint's backbone: "
-            f"expected a width of {expected}, given {language.width}"
+        raise InputError(f"{wrong}: expected a width of {expected}, given {language.width}")
+    head, history = _read_head(config, denoising_steps), len(embodiment.state_offsets)
+    if eagle:
+        return Architecture(
+            _read_siglip(backbone), language, replace(head, state_history=history, state_tokens=history)
         )
-    vision = _read_vision(backbone.section("vision_config"))
-    return Architecture(vision, language, _read_head(config, denoising_steps))
+    return Architecture(_read_vision(backbone.section("vision_config")), language, head)
+
+
+def _read_siglip(backbone: Fields) -> VisionConfig:
+    vision = backbone.section("vision_config")
+    for key, value in {"hidden_act": "gelu_pytorch_tanh", "use_rope": False, "use_windows_attn": False}.items():
+        _require(vision, key, value)
+    _require(backbone, "downsample_ratio", 0.5)
+    return VisionConfig(
+        layers=vision.integer("num_hidden_layers"),
+        heads=vision.integer("num_attention_heads"),
+        head_size=vision.integer("hidden_size") // vision.integer("num_attention_heads"),
+        mlp_width=vision.integer("intermediate_size"),
+        patch=vision.integer("patch_size"),
+        temporal_patch=1,
+        merge=2,
+        positions=vision.integer("num_patches"),
+        deepstack=(),
+    )
 
 
 def _read_vision(vision: Fields) -> VisionConfig:
@@ -99,11 +132,11 @@ def _read_vision(vision: Fields) -> VisionConfig:
     )
 
 
-def _read_language(text: Fields, kept_layers: int) -> LanguageConfig:
+def _read_language(text: Fields, kept_layers: int, eagle: bool) -> LanguageConfig:
     _require(text, "hidden_act", "silu")
     _require(text, "attention_bias", False)
     # transformers 5 saves the base and the sections together, under a new name.
-    rope = text.section("rope_parameters" if "rope_parameters" in text else "rope_scaling")
+    rope = text.section("rope_parameters" if "rope_parameters" in text else "rope_scaling", {})
     _require(rope, "rope_type", "default")
     return LanguageConfig(
         layers=min(kept_layers, text.integer("num_hidden_layers")),
@@ -115,7 +148,8 @@ def _read_language(text: Fields, kept_layers: int) -> LanguageConfig:
         vocabulary=text.integer("vocab_size"),
         epsilon=text.number("rms_norm_eps"),
         rope_theta=(rope if "rope_theta" in rope else text).number("rope_theta"),
-        rope_sections=rope.integers("mrope_section"),
+        rope_sections=None if eagle else rope.integers("mrope_section"),
+        final_norm=eagle,
     )
 
 
@@ -137,6 +171,7 @@ def _read_head(config: Fields, denoising_steps: int | None) -> HeadConfig:
         output_width=dit.integer("output_dim", 1024),
         state_width=config.integer("max_state_dim", 132),
         state_history=config.integer("state_history_length", 1),
+        state_tokens=1,
         action_width=config.integer("max_action_dim", 132),
         horizon=config.integer("action_horizon", 40),
         embodiments=config.integer("max_num_embodiments", 32),

@@ -80,6 +80,9 @@ class Fields:
     def __iter__(self) -> Iterator[str]:
         return iter(self.values)
 
+    def over(self, defaults: Mapping[str, Any]) -> "Fields":
+        return Fields({**defaults, **self.values}, self.where)
+
     def section(self, key: str, default: Any = REQUIRED) -> "Fields":
         return Fields(self._get(key, default, Mapping, "a map"), f"{self.where}: {key}")
 

@@ -12,7 +12,7 @@ from groot_thor_ros.core.types import Size
 MAX_IMAGE_SIDE = 8192
 MAX_IMAGE_TOKENS = 4096
 
-Filter = Literal["area", "bilinear", "bicubic"]
+Filter = Literal["area", "bilinear", "bicubic", "pillow"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Resize:
-    """`area` is OpenCV's INTER_AREA; the others are torchvision's antialiased filters on uint8."""
+    """`area` is OpenCV's INTER_AREA, `pillow` Pillow's bicubic, and the others torchvision's, antialiased."""
 
     size: Size
     filter: Filter
@@ -49,6 +49,7 @@ class ImageSettings:
     max_area: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    last_filter: Filter = "bicubic"
 
     def steps(self, source: Size) -> tuple[Step, ...]:
         """From a camera's frame to the model's image. The last step always has the final size."""
@@ -59,7 +60,7 @@ class ImageSettings:
             side = max(source)
             steps.append(Window(-((side - source.width) // 2), -((side - source.height) // 2), Size(side, side)))
         steps += self._resize_and_crop(steps[-1].size if steps else source)
-        return (*steps, Resize(self._whole_tokens(steps[-1].size), "bicubic"))
+        return (*steps, Resize(self._whole_tokens(steps[-1].size), self.last_filter))
 
     def model_size(self, sources: Sequence[Size]) -> Size:
         """The one size at which the model sees all of these frames."""
@@ -105,7 +106,9 @@ def _with_short_side(size: Size, short_side: int) -> Size:
     return Size(*(round(side * (short_side / min(size))) for side in size))
 
 
-def read_image_settings(processor: Fields, backbone: Fields, token_side: int, letterbox: bool | None) -> ImageSettings:
+def read_image_settings(
+    processor: Fields, backbone: Fields, token_side: int, letterbox: bool | None, eagle: bool
+) -> ImageSettings:
     """From `processor_kwargs` and the backbone's preprocessor_config.json."""
 
     def size(key: str) -> Size:
@@ -126,7 +129,12 @@ def read_image_settings(processor: Fields, backbone: Fields, token_side: int, le
             raise processor.wrong("crop_fraction", "above 0 and at most 1")
     else:
         target, crop = size("image_target_size"), size("image_crop_size")
-    areas = backbone.section("size", {})
+    if eagle:  # It only ever rounds.
+        min_area, max_area = token_side**2, MAX_IMAGE_SIDE**2
+    else:
+        areas = backbone.section("size", {})
+        min_area = backbone.integer("min_pixels", None) or areas.integer("shortest_edge")
+        max_area = backbone.integer("max_pixels", None) or areas.integer("longest_edge")
     return ImageSettings(
         letterbox=processor.flag("letter_box_transform", False) if letterbox is None else letterbox,
         short_side=short_side,
@@ -134,8 +142,9 @@ def read_image_settings(processor: Fields, backbone: Fields, token_side: int, le
         target=target,
         crop=crop,
         token_side=token_side,
-        min_area=backbone.integer("min_pixels", None) or areas.integer("shortest_edge"),
-        max_area=backbone.integer("max_pixels", None) or areas.integer("longest_edge"),
+        min_area=min_area,
+        max_area=max_area,
         mean=tuple(backbone.items("image_mean")),
         std=tuple(backbone.items("image_std")),
+        last_filter="pillow" if eagle else "bicubic",
     )

@@ -9,17 +9,17 @@ from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.spec import Spec
 from groot_thor_ros.core.transforms import Transforms, prefix_gain
 from groot_thor_ros.core.types import Actions, Array, Backend, Observation, Prefix, Request, Size
+from groot_thor_ros.core.versions import N17
 
 
 class Policy:
     """Keeps no state between calls. Use it from one thread at a time."""
 
-    supports_prefix = True
-
     def __init__(self, spec: Spec, backend: Backend) -> None:
         self.spec = spec
         self.embodiment = spec.embodiment
         self.backend = backend
+        self.supports_prefix = spec.checkpoint.release is N17  # NVIDIA offers real-time chunking only there.
         head = spec.architecture.head
         self.noise_shape = (head.horizon, head.action_width)
         self._transforms = Transforms(spec.embodiment, head.state_width)

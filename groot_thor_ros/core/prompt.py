@@ -1,18 +1,14 @@
 """The token sequence around an instruction, and its padding to a fixed length."""
 
-import json
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.types import Array
+from groot_thor_ros.core.vocabulary import Vocabulary
 
 MAX_INSTRUCTION_TOKENS = 512
 MAX_INSTRUCTION_CHARACTERS = 8192
@@ -31,30 +27,18 @@ class Prompt:
     """Rows that are not padding."""
 
 
-class Prompter:
+class Prompter(ABC):
     """Tokenises instructions, and lays them out with the images as training did."""
 
-    def __init__(self, tokenizer_file: Path, formalize: bool) -> None:
-        description = Fields.from_json(tokenizer_file)
-        try:
-            added = {token["content"]: token["id"] for token in description.items("added_tokens")}
-            # Without its added tokens, the tokenizer gives ordinary text to a user who spells one out.
-            stripped = {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
-            plain: Any = Tokenizer.from_str(json.dumps({**description.values, **stripped}))
-            plain = plain.compile() if hasattr(plain, "compile") else plain  # tokenizers 1 encodes only so.
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise InputError(f"{tokenizer_file} is not a tokenizer: {error}") from None
+    _frame_tokens: tuple[str, str, str]
+    """What opens a frame, stands for each of its tokens, and closes it."""
+    _template = "{}"
+    """The instruction with the text next to it, which the tokenizer may merge with it."""
 
-        def special(name: str) -> int:
-            if f"<|{name}|>" not in added:
-                raise InputError(f"{tokenizer_file} has no token <|{name}|>")
-            return added[f"<|{name}|>"]
-
-        self._encode = lru_cache(maxsize=16)(lambda text: tuple(plain.encode(text).ids))
-        self._formalize = formalize
-        self._opening = [special("im_start"), *self._encode("user\n")]
-        self._closing = [special("im_end"), *self._encode("\n")]
-        self._frame = special("vision_start"), special("image_pad"), special("vision_end")
+    def __init__(self, vocabulary: Vocabulary, formalize: bool) -> None:
+        self._encode, self._formalize = vocabulary.encode, formalize
+        self._start, self._end = vocabulary.special("<|im_start|>"), vocabulary.special("<|im_end|>")
+        self._frame = tuple(map(vocabulary.special, self._frame_tokens))
 
     def tokenize(self, instruction: str, limit: int = MAX_INSTRUCTION_TOKENS) -> tuple[int, ...]:
         """Raises InputError for an instruction past the limits: it is never cut short."""
@@ -66,7 +50,8 @@ class Prompter:
             )
         if re.search("[\ud800-\udfff]", instruction):
             raise InputError("the instruction is not valid Unicode")
-        tokens = self._encode(re.sub(r"[^\w\s]", "", instruction.lower()) if self._formalize else instruction)
+        text = re.sub(r"[^\w\s]", "", instruction.lower()) if self._formalize else instruction
+        tokens = self._encode(self._template.format(text))
         if len(tokens) > limit:
             raise InputError(f"the instruction has {len(tokens)} tokens; the limit is {limit}")
         return tokens
@@ -74,7 +59,33 @@ class Prompter:
     def prompt(self, tokens: tuple[int, ...], frames: int, frame_tokens: int, capacity: int) -> Prompt:
         """The sequence for an instruction, padded as if it had `capacity` tokens."""
         assert len(tokens) <= capacity
-        start, image, end = self._frame
-        ids = [*self._opening, *[start, *[image] * frame_tokens, end] * frames, *tokens, *self._closing]
+        opening, image, closing = self._frame
+        turn = self._turn(tokens, [opening, *[image] * frame_tokens, closing], frames)
+        ids = [self._start, *turn, self._end, *self._encode("\n")]
         padded = np.array(ids + ids[-1:] * (capacity - len(tokens)), dtype=np.int64)
         return Prompt(padded, np.argsort(padded != image, kind="stable"), frames * frame_tokens, len(ids))
+
+    @abstractmethod
+    def _turn(self, tokens: tuple[int, ...], frame: list[int], frames: int) -> list[int]:
+        """All between the first `<|im_start|>` and the last `<|im_end|>`."""
+
+
+class QwenPrompter(Prompter):
+    """N1.7: the images, then the instruction."""
+
+    _frame_tokens = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+
+    def _turn(self, tokens: tuple[int, ...], frame: list[int], frames: int) -> list[int]:
+        return [*self._encode("user\n"), *frame * frames, *tokens]
+
+
+class EaglePrompter(Prompter):
+    """N1.6: a system turn, the instruction, then numbered images."""
+
+    _frame_tokens = "<img>", "<IMG_CONTEXT>", "</img>"
+    _template = "user\n{}<image 1>"
+
+    def _turn(self, tokens: tuple[int, ...], frame: list[int], frames: int) -> list[int]:
+        system = [*self._encode("system\nYou are a helpful assistant."), self._end, *self._encode("\n"), self._start]
+        later = [token for number in range(2, frames + 1) for token in (*self._encode(f"<image {number}>"), *frame)]
+        return [*system, *tokens, *frame, *later]

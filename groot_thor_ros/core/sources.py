@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.versions import Version
 
-BACKBONE_FILES = ("config.json", "preprocessor_config.json", "tokenizer.json")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*))?")
 
 
@@ -47,17 +47,21 @@ def locate(source: str | Path) -> Source:
     return Source(snapshot / prefix, hub_id["repo"], snapshot.name, prefix)
 
 
-def locate_backbone(name: str | Path, beside: Path | None = None) -> Path:
+def locate_backbone(name: str | Path, release: Version, beside: Path | None = None) -> Path:
     """The folder with the backbone's config and tokenizer. Its weights are never fetched."""
     folder = (beside or Path()) / Path(name).expanduser()
     if folder.is_dir():
         return folder
-    advice = f"Give `backbone` (--backbone): a folder with its {', '.join(BACKBONE_FILES)}"
+    advice = f"Give `backbone` (--backbone): a folder with its {', '.join(release.backbone_files)}"
+    if release.backbone_source:
+        raise InputError(
+            f"there is no backbone folder {name}. GR00T {release.name}'s {release.backbone_source}. {advice}"
+        )
     hub_id = _HUB_ID.fullmatch(str(name))
     if not hub_id or hub_id["subfolder"]:
         raise InputError(f"there is no backbone folder {name}. {advice}")
     try:
-        return _download(str(name), list(BACKBONE_FILES))
+        return _download(str(name), list(release.backbone_files))
     except InputError as error:
         raise InputError(f"the backbone {error}. {advice}") from None
 

@@ -9,15 +9,17 @@ from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.images import ImageSettings, read_image_settings
-from groot_thor_ros.core.prompt import Prompter
+from groot_thor_ros.core.prompt import EaglePrompter, Prompter, QwenPrompter
 from groot_thor_ros.core.sources import locate_backbone
+from groot_thor_ros.core.versions import N16
+from groot_thor_ros.core.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Spec:
     checkpoint: Checkpoint
     backbone: Path
-    """The folder with `sources.BACKBONE_FILES`."""
+    """The folder with the release's `backbone_files`."""
     embodiment: Embodiment
     architecture: Architecture
     images: ImageSettings
@@ -34,21 +36,25 @@ def read_spec(
 ) -> Spec:
     checkpoint = open_checkpoint(source)
     robot = checkpoint.embodiment(embodiment)
+    release, eagle = checkpoint.release, checkpoint.release is N16
     if backbone is None:
-        folder = locate_backbone(checkpoint.config.text("model_name", "nvidia/Cosmos-Reason2-2B"), checkpoint.folder)
+        folder = locate_backbone(checkpoint.config.text("model_name", release.backbone), release, checkpoint.folder)
     else:
-        folder = locate_backbone(backbone)
-    architecture = read_architecture(checkpoint.config, Fields.from_json(folder / "config.json"), denoising_steps)
+        folder = locate_backbone(backbone, release)
+    architecture = read_architecture(checkpoint, robot, Fields.from_json(folder / "config.json"), denoising_steps)
     _check_fit(robot, architecture)
     preprocessor = Fields.from_json(folder / "preprocessor_config.json")
     token_side = architecture.vision.patch * architecture.vision.merge
+    formalize = checkpoint.processor.flag("formalize_language", True)
     return Spec(
         checkpoint=checkpoint,
         backbone=folder,
         embodiment=robot,
         architecture=architecture,
-        images=read_image_settings(checkpoint.processor, preprocessor, token_side, letterbox),
-        prompter=Prompter(folder / "tokenizer.json", checkpoint.processor.flag("formalize_language", True)),
+        images=read_image_settings(checkpoint.processor, preprocessor, token_side, letterbox, eagle),
+        prompter=EaglePrompter(Vocabulary.from_merges(folder), formalize)
+        if eagle
+        else QwenPrompter(Vocabulary.from_description(folder), formalize),
     )
 
 

@@ -1,7 +1,7 @@
 """Puts the cuda back end together: kernels for leaves, tuned tiles, one graph."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
@@ -50,27 +50,40 @@ class KernelModel:
         _check_formats(network, self.launcher.gpu)
         fuse(network, self.launcher)
 
-    def bind(self, shape: Shape) -> Callable[[Inputs], Tensor]:
-        stages = kernel_stages(self.network, shape)
-
-        def run(inputs: Inputs) -> Tensor:
-            self.launcher.sites = self._sites.get((shape.frames, shape.size), {})
-            if not self.launcher.sites:
-                self.tuner.tune(stages, inputs)
-                self._sites[shape.frames, shape.size] = self.launcher.sites
-            return stages(inputs)
-
-        return run
+    def bind(self, shape: Shape) -> "TunedStages":
+        sites = self._sites.setdefault((shape.frames, shape.size), {})
+        return TunedStages(self, kernel_stages(self.network, shape), sites)
 
     def close(self) -> None:
         self.network.close()
         self.embeddings = self.network.embeddings
 
 
+@dataclass(frozen=True)
+class TunedStages:
+    model: KernelModel
+    stages: Stages
+    sites: dict[str, Site]
+    """Shared by every capacity of one camera set-up."""
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self._settled(inputs)(inputs)
+
+    def apart(self, inputs: Inputs) -> dict[str, Callable[[], object]]:
+        return self._settled(inputs).apart(inputs)
+
+    def _settled(self, inputs: Inputs) -> Stages:
+        self.model.launcher.sites = self.sites
+        if not self.sites:
+            self.model.tuner.tune(self.stages, inputs)
+        return self.stages
+
+
 def kernel_stages(network: Network, shape: Shape) -> Stages:
     """Rotations in float16 are finer than the activations they turn, and half the bytes to fetch."""
     stages = network.bind(shape)
-    return replace(stages, patch_rotation=stages.patch_rotation.half(), token_rotation=stages.token_rotation.half())
+    patches = None if stages.patch_rotation is None else stages.patch_rotation.half()
+    return replace(stages, patch_rotation=patches, token_rotation=stages.token_rotation.half())
 
 
 def _check_formats(network: Network, gpu: Gpu) -> None:

@@ -1,6 +1,7 @@
 """Capturing and timing CUDA graphs."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -25,4 +26,4 @@ def replay_seconds(graph: torch.cuda.CUDAGraph, repeats: int = 7) -> float:
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    return median(begin.elapsed_time(end) for begin, end in zip(marks, marks[1:], strict=False)) / 1e3
+    return median(begin.elapsed_time(end) for begin, end in pairwise(marks)) / 1e3

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -16,20 +17,20 @@ MAX_CAMERA_SETUPS = 4
 log = logging.getLogger(__name__)
 
 
-class _Call:
+class Call:
     """The graph for one camera set-up and one instruction capacity, with all that it points at."""
 
-    def __init__(self, spec: Spec, model: Model, shape: Shape, staging: Staging, device: torch.device) -> None:
+    def __init__(self, spec: Spec, model: Model, shape: Shape, staging: Staging, pool: Any) -> None:
         self.spec, self.shape, self.staging, self._model = spec, shape, staging, model
-        self.text = Text(*(x.to(device) for x in text_inputs(shape.prompt(spec), model.embeddings)))
+        self.text = Text(*(x.to(staging.device) for x in text_inputs(shape.prompt(spec), model.embeddings)))
         self._tokens: tuple[int, ...] = ()
         self._pinned = Text(*(torch.empty_like(x, device="cpu", pin_memory=True) for x in self.text))
         head = spec.architecture.head
         self._action = torch.empty((head.horizon, head.action_width), pin_memory=True)
         self.action = self._action.numpy()
-        self._function = model.bind(shape)
+        self.function = model.bind(shape)
         self._enqueue()  # Compiles, tunes and allocates, none of which a capture allows.
-        self.graph = capture(self._enqueue)
+        self.graph = capture(self._enqueue, pool)
         self.graph.replay()  # The first replay uploads the graph.
 
     def instruct(self, tokens: tuple[int, ...]) -> None:
@@ -41,7 +42,7 @@ class _Call:
             self._tokens = tokens
 
     def _enqueue(self) -> None:
-        self._action.copy_(self._function(self.staging.upload(self.text)), non_blocking=True)
+        self._action.copy_(self.function(self.staging.upload(self.text)), non_blocking=True)
 
 
 class GraphBackend:
@@ -55,7 +56,7 @@ class GraphBackend:
         self._capacities = sorted(capacities)
         self.capacity = self._capacities[-1]
         self.stream = torch.cuda.Stream(self.device)
-        self._setups: dict[tuple[Size, ...], dict[int, _Call]] = {}
+        self._setups: dict[tuple[Size, ...], dict[int, Call]] = {}
 
     def run(self, request: Request) -> Array:
         with torch.cuda.stream(self.stream):
@@ -66,7 +67,7 @@ class GraphBackend:
             self.stream.synchronize()
         return call.action.copy()
 
-    def call(self, request: Request) -> _Call:
+    def call(self, request: Request) -> Call:
         calls = self._setups.get(request.sizes) or self._capture(request)
         return calls[capacity_for(request.tokens, self._capacities)]
 
@@ -78,7 +79,7 @@ class GraphBackend:
         torch.cuda.empty_cache()
 
     @torch.no_grad()
-    def _capture(self, request: Request) -> dict[int, _Call]:
+    def _capture(self, request: Request) -> dict[int, Call]:
         sizes = request.sizes
         size = self.spec.images.model_size(sizes)
         log.info("preparing the %s back end for frames of %s", self.name, ", ".join(map(str, sizes)))
@@ -87,8 +88,9 @@ class GraphBackend:
         torch.cuda.synchronize(self.device)  # The weights were written on another stream.
         staging = Staging(self.spec, sizes, self.device)
         staging.write(request)
+        pool = torch.cuda.graph_pool_handle()  # The graphs never run together, and so share their scratch memory.
         self._setups[sizes] = {
-            capacity: _Call(self.spec, self.model, Shape(len(sizes), size, capacity), staging, self.device)
+            capacity: Call(self.spec, self.model, Shape(len(sizes), size, capacity), staging, pool)
             for capacity in self._capacities
         }
         self.stream.synchronize()

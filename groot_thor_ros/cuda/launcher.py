@@ -29,7 +29,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        info = torch.cuda.get_device_properties(device)
+        info: Any = torch.cuda.get_device_properties(device)
         capability = info.major * 10 + info.minor
         return cls(info.name, capability, info.multi_processor_count, info.shared_memory_per_block_optin)
 
@@ -42,6 +42,10 @@ class Site:
     """Names the site and its sizes in the tuning cache."""
     options: Options
     choice: dict[str, Any]
+
+    @property
+    def open(self) -> bool:
+        return any(len(values) > 1 for values in self.options.values())
 
 
 @dataclass
@@ -57,7 +61,9 @@ class Launcher:
             self.sites[name] = Site(f"{name} {sizes}", offered, {axis: values[0] for axis, values in offered.items()})
         return self.sites[name].choice
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if self.mode != "look":
-            overlap, warmup = self.gpu.capability >= 90, self.mode == "compile"
-            kernel.run(*arguments, grid=grid, warmup=warmup, OVERLAP=overlap, launch_pdl=overlap, **constants)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+        """Returns the compiled kernel."""
+        if self.mode == "look":
+            return None
+        overlap, warmup = self.gpu.capability >= 90, self.mode == "compile"
+        return kernel.run(*arguments, grid=grid, warmup=warmup, OVERLAP=overlap, launch_pdl=overlap, **constants)

@@ -15,14 +15,14 @@ _FLOAT32 = Operand(torch.float32)
 
 
 class FusedNorm(nn.Module):
-    def __init__(self, launcher: Launcher, name: str, leaf: Norm, into: Operand = _FLOAT32) -> None:
+    def __init__(self, launcher: Launcher, _name: str, leaf: Norm, into: Operand = _FLOAT32) -> None:
         super().__init__()
-        self.launcher, self.name, self.leaf, self.into = launcher, name, leaf, into
+        self.launcher, self.leaf, self.into = launcher, leaf, into
 
     def forward(self, stream: Tensor, update: Tensor | None = None, step: Step = 0) -> tuple[Tensor, Tensor]:
         leaf = self.leaf
         scale, shift = (None if table is None else at_step(table, step) for table in (leaf.scale, leaf.shift))
-        return norm(self.launcher, self.name, stream, update, leaf.kind, scale, shift, leaf.epsilon, self.into)
+        return norm(self.launcher, stream, update, leaf.kind, scale, shift, leaf.epsilon, self.into)
 
 
 class FusedProject(nn.Module):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from groot_thor_ros.core.images import Resize, Step, Window
+from groot_thor_ros.core.images import Filter, Resize, Step, Window
 from groot_thor_ros.core.types import Array, Size
 
 
@@ -25,7 +25,7 @@ class Taps:
 class Pass:
     """One resize, with the crop or padding before it."""
 
-    arithmetic: Literal["average", "opencv", "torch"]
+    arithmetic: Literal["average", "opencv", "antialiased"]
     x: Taps
     y: Taps
     factor: float = 1.0
@@ -53,7 +53,8 @@ def plan_passes(source: Size, steps: Sequence[Step]) -> list[Pass]:
             passes.append(_resize(view, step))
             view, moved = [np.arange(side) for side in step.size], False
     if moved or not passes:
-        passes.append(Pass("average", *(Taps(axis[:, None], np.ones((len(axis), 1), np.float32)) for axis in view)))
+        x, y = (Taps(axis[:, None], np.ones((len(axis), 1), np.float32)) for axis in view)
+        passes.append(Pass("average", x, y))
     return passes
 
 
@@ -64,9 +65,9 @@ def _look_up(axis: Array, positions: Array) -> Array:
 def _resize(view: list[Array], step: Resize) -> Pass:
     sides = [(len(axis), side) for axis, side in zip(view, step.size, strict=True)]
     factor, nudge = 1.0, 0.0
-    arithmetic: Literal["average", "opencv", "torch"] = "average"
+    arithmetic: Literal["average", "opencv", "antialiased"] = "average"
     if step.filter != "area":
-        arithmetic, taps = "torch", [_antialiased(*pair, step.filter == "bicubic") for pair in sides]
+        arithmetic, taps = "antialiased", [_antialiased(*pair, step.filter) for pair in sides]
     elif any(new > old for old, new in sides):
         arithmetic, taps = "opencv", [_enlarging(*pair, horizontal=axis == 0) for axis, pair in enumerate(sides)]
     elif all(old % new == 0 for old, new in sides):
@@ -99,9 +100,9 @@ def _enlarging(old: int, new: int, horizontal: bool) -> Taps:
     return Taps(np.stack([first, first + 1], axis=1).clip(0, old - 1), weights.astype(np.int32), 11)
 
 
-def _antialiased(old: int, new: int, cubic: bool) -> Taps:
-    """A filter widened by the reduction, with as many fraction bits as let every weight fit in an int16."""
-    scale = old / new
+def _antialiased(old: int, new: int, filter: Filter) -> Taps:
+    """A filter widened by the reduction. Pillow keeps 22 fraction bits, torch as many as fit in an int16."""
+    scale, cubic = old / new, filter != "bilinear"
     stretch = max(scale, 1)
     support, centre = (2 if cubic else 1) * stretch, scale * (np.arange(new)[:, None] + 0.5)
     first, end = (np.floor(centre + side * support + 0.5).clip(0, old).astype(np.int64) for side in (-1, 1))
@@ -110,5 +111,6 @@ def _antialiased(old: int, new: int, cubic: bool) -> Taps:
     curve = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((-0.5 * d + 2.5) * d - 4) * d + 2) if cubic else 1 - d
     weights = np.where((indices < end) & (d < (2 if cubic else 1)), curve, 0)
     weights /= weights.sum(axis=1, keepdims=True)
-    bits = next(bits for bits in range(23) if bits == 22 or int(0.5 + weights.max() * (2 << bits)) >= 1 << 15)
+    full = (bits for bits in range(22) if int(0.5 + weights.max() * (2 << bits)) >= 1 << 15)
+    bits = 22 if filter == "pillow" else next(full, 22)
     return Taps(indices, np.trunc(weights * (1 << bits) + np.copysign(0.5, weights)).astype(np.int32), bits)

@@ -1,12 +1,20 @@
-"""The ways to cut a product into programs that are worth timing on a given GPU."""
+"""The ways to cut a product into programs that are worth timing on a given GPU.
+
+How the inputs are split into partial sums changes the rounding, so it follows from the sizes alone.
+Only what leaves every bit of the result alone is left to timing.
+"""
 
 from itertools import product
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from groot_thor_ros.cuda.launcher import Gpu
+from groot_thor_ros.cuda.launcher import Gpu, Options
 
-TILES = 6
+TIMED_TILES = 8
+LINE = 256
+"""Bytes of each operand row in one pipeline stage, at most. Partial sums cover whole lines."""
+_WORTH_TUNING = 1 << 20
+"""Weights. A smaller product costs little more than its launch."""
 
 
 class Problem(NamedTuple):
@@ -30,62 +38,63 @@ class Tile(NamedTuple):
     def block_n(self) -> int:
         return max(16, 1 << (self.width - 1).bit_length())
 
+    def programs(self, problem: Problem) -> int:
+        return ceil(problem.rows / self.rows) * ceil(problem.outputs / self.width) * self.parts
+
 
 class Pipe(NamedTuple):
     """How operands reach shared memory."""
 
-    line: int
-    """Bytes of each row in one stage."""
-    memory: int
-    """KiB for all stages. Half a multiprocessor's or less lets the next kernel move in early."""
+    share: float
+    """Of a multiprocessor's shared memory; 0 lets the tile decide. What is left lets the next kernel move in."""
     bulk: bool
     """Through the tensor copy engine."""
 
-    def depth(self, tile: Tile, problem: Problem) -> tuple[int, int]:
+    def depth(self, tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
         """Inputs in one stage, and the number of stages."""
-        line, rows = self.line, tile.rows + tile.block_n
-        while line > 64 and 3 * line * rows > self.memory << 10:
+        share, rows = self.share, tile.rows + tile.block_n
+        if not share:
+            paired = tile.programs(problem) > gpu.processors and tile.rows * tile.block_n <= 128 * 128
+            share = 0.48 if paired else 0.67 if problem.rows <= 64 else 0.99
+        # Without asynchronous products a stage passes through registers, where a long one does not fit.
+        line, memory = LINE if 90 <= gpu.capability < 120 else LINE // 2, int(share * gpu.shared_bytes)
+        while line > 64 and 3 * line * rows > memory:
             line //= 2
-        return line // problem.item_bytes, max(2, min(10, (self.memory << 10) // (line * rows)))
+        return line // problem.item_bytes, max(2, min(10, memory // (line * rows)))
 
 
-def options(problem: Problem, gpu: Gpu) -> dict[str, list[Any]]:
-    """For each decision its candidates, the likeliest first."""
+def options(problem: Problem, gpu: Gpu) -> Options:
+    """`prefetch` is the share of its weights that a program asks for while its predecessor still runs."""
     hopper = gpu.capability >= 90 and problem.inputs * problem.item_bytes % 16 == 0
-    whole = (gpu.shared_bytes >> 10) - 3
-    half = min(whole, 108)
-    pipes = [Pipe(256, half, False), Pipe(128, half, False), Pipe(256, whole, False), Pipe(128, whole, False)]
-    pipes += [Pipe(128, 72, False), Pipe(256, 160, False), Pipe(512, whole, False)]
-    pipes += [pipe._replace(bulk=True) for pipe in pipes if hopper]
-    if problem.rows > 64:
-        pipes.sort(key=lambda pipe: pipe != Pipe(128, whole, hopper))
-    return {
-        "tile": sorted(_tiles(problem), key=lambda tile: _cost(tile, problem, gpu))[:TILES],
-        "pipe": pipes,
-        "prefetch": [1.0, 0.0, 0.5, 0.25] if hopper else [0.0],
-        "evict": ["", "evict_first"],
+    few_rows = problem.rows <= 64
+    ranked = sorted(_tiles(problem), key=lambda tile: _cost(tile, problem, gpu))
+    bulk = [not few_rows, few_rows] if hopper else [False]
+    offered: Options = {
+        "tile": [tile for tile in ranked if tile.parts == ranked[0].parts][:TIMED_TILES],
+        "pipe": [Pipe(share, engine) for share in (0, 0.32, 0.48, 0.67, 0.99) for engine in bulk],
+        "prefetch": ([1.0, 0.5, 0.25, 0.0] if few_rows else [0.25, 0.0, 0.5, 1.0]) if hopper else [0.0],
     }
+    small = problem.outputs * problem.inputs < _WORTH_TUNING
+    return {axis: values[:1] for axis, values in offered.items()} if small else offered
 
 
 def _tiles(problem: Problem) -> list[Tile]:
-    widths = [problem.head] if problem.head else [16, 32, 48, 64, 96, 128, 192, 256]
+    widths = [problem.head] if problem.head else [256, 192, 128, 96, 64, 48, 32, 16]
     splits = [parts for parts in (1, 2, 3, 4, 6, 8) if parts == 1 or problem.inputs >= 256 * parts]
     tiles = []
-    for rows, width, parts in product((64, 128, 256), widths, splits if problem.partial else [1]):
-        tile = Tile(rows, width, parts, 4)
+    for rows, width, parts, warps in product((128, 64, 256), widths, splits if problem.partial else [1], (8, 4)):
+        tile = Tile(rows, width, parts, warps)
         size = rows * tile.block_n
-        if (rows == 64 or rows < 2 * problem.rows) and size <= 128 * 256:
-            tiles += [tile._replace(warps=warps) for warps in (4, 8) if 1024 * (warps - 4) * 2 <= size <= 4096 * warps]
+        if (rows == 64 or rows < 2 * problem.rows) and size <= 4096 * warps and (warps == 4 or size > 64 * 128):
+            tiles.append(tile)
     return tiles
 
 
 def _cost(tile: Tile, problem: Problem, gpu: Gpu) -> float:
-    """Cycles on the busiest multiprocessor, roughly: only the ranking matters, and timing has the last word."""
-    programs = ceil(problem.rows / tile.rows) * ceil(problem.outputs / tile.width) * tile.parts
+    """Microseconds on the busiest multiprocessor of an H100, fitted to timings. Only the ranking is used."""
     line = problem.inputs * problem.item_bytes / tile.parts
-    rows = min(tile.rows, problem.rows)
-    loading = (rows + tile.width) * line / 40
-    multiplying = tile.rows * max(tile.block_n, 48) * line / 4096
-    storing = rows * tile.width / 8
-    adding = tile.parts * problem.rows * problem.outputs / gpu.processors / 12
-    return ceil(programs / gpu.processors) * (max(loading, multiplying) + 0.3 * multiplying + storing) + adding
+    loading = (min(tile.rows, problem.rows) + tile.block_n) * line / 180e3
+    multiplying = tile.rows * tile.block_n * line / 80e6
+    storing = tile.rows * tile.block_n / 11e3
+    adding = tile.parts * problem.rows * problem.outputs / gpu.processors / 10e3
+    return ceil(tile.programs(problem) / gpu.processors) * (0.26 + loading + multiplying + storing) + adding

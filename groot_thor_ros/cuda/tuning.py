@@ -43,7 +43,7 @@ class Tuner:
             earlier = set(self._launcher.sites)
             self._trace(stage, "look")
             sites = [site for key, site in self._launcher.sites.items() if key not in earlier]
-            if missing := [site for site in sites if not _recall(site, known.get(site.key))]:
+            if missing := [site for site in sites if site.open and not _recall(site, known.get(site.key))]:
                 pending[name] = missing
         for count, (name, sites) in enumerate(pending.items(), 1):
             log.info("tuning the %s kernels for this GPU, once (%d of %d)", name, count, len(pending))
@@ -63,12 +63,13 @@ class Tuner:
             self._compile(stage, deciding, axis)
             for site in deciding:
                 seconds = []
-                for site.choice[axis] in site.options[axis]:
+                for candidate in site.options[axis]:
+                    site.choice[axis] = candidate
                     try:
                         seconds.append(replay_seconds(capture(stage, pool)))
                     except OutOfResources:
                         seconds.append(math.inf)
-                    self.on_timing(site, axis, site.choice[axis], seconds[-1])
+                    self.on_timing(site, axis, candidate, seconds[-1])
                 site.choice[axis] = site.options[axis][seconds.index(min(seconds))]
         del holder
 

@@ -16,7 +16,7 @@ OUTPUT_EPSILON = 1e-6
 TIME_CHANNELS = 256
 
 Memory = dict[str, Tensor]
-"""What the DiT needs of an observation: `state`, its token, and for each of the sources `image`, `text`
+"""What the DiT needs of an observation: `state`, its tokens, and for each of the sources `image`, `text`
 or `all`, the keys and values of every block that reads it, side by side."""
 
 
@@ -46,14 +46,16 @@ class Context(nn.Module):
             parts = {f"{index}.attn1.to_{kind}": config.dit.width for index in blocks for kind in "kv"}
             self.memory[source] = Project(Norm(), (weights / "model.transformer_blocks").linear(parts, width))
         own = _Embodied(weights / "state_encoder", config.embodiments, embodiment)
-        first = own.affine("layer1", config.hidden_width, config.state_width * config.state_history)
+        first = own.affine(
+            "layer1", config.hidden_width, config.state_width * config.state_history // config.state_tokens
+        )
         second = own.affine("layer2", config.dit.width, config.hidden_width)
         self.state = FeedForward(Norm(), Linear(*first), "relu", Linear(*second), residual=False)
 
     def forward(self, features: Tensor, order: Tensor, lengths: Tensor, state: Tensor, image_rows: int) -> Memory:
         # Nothing from here on depends on position. With the image rows first and the padding last,
         # every source is a slice and every mask a length.
-        stream, update = self.norm(features[order])[1], None
+        stream, update = self.norm(features.index_select(0, order))[1], None
         for block in self.blocks:
             stream, update = block(stream, update, length=lengths[:1])
         refined = self.settle(stream, update)[0]
@@ -82,7 +84,7 @@ class Denoiser(nn.Module):
         positions = times.new_zeros(config.horizon, width)
         if config.positions:
             positions = weights.exact("position_embedding.weight", config.positions, width)[: config.horizon]
-        self.register_buffer("positions", functional.pad(positions, (0, 0, 1, 0)))
+        self.register_buffer("positions", functional.pad(positions, (0, 0, config.state_tokens, 0)))
         self.blocks = nn.ModuleList()
         for index in range(config.dit.layers):
             scale, shift = modulation(f"transformer_blocks.{index}.norm1.linear")
@@ -115,7 +117,7 @@ class Denoiser(nn.Module):
         stream, update = torch.cat([memory["state"], self.encoder(actions, None, step)[1]]), self.positions
         for index, block in enumerate(self.blocks):
             stream, update = block(stream, update, step=step, **reads.get(index, {}))
-        return self.decoder(stream, update, step)[1][1:]
+        return self.decoder(stream, update, step)[1][self.config.state_tokens :]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The first layers of Qwen3-VL's language model: embeddings to backbone features."""
+"""The first layers of a Qwen3 language model: embeddings to backbone features."""
 
 import torch
 from torch import Tensor, nn
@@ -16,33 +16,41 @@ class Language(nn.Module):
         super().__init__()
         self.config = config
         self.blocks = nn.ModuleList(_block(weights / f"layers.{i}", config) for i in range(config.layers))
-        self.settle = Norm()
+        gain = weights.exact("norm.weight", config.width) if config.final_norm else None
+        self.settle = Norm("rms" if config.final_norm else "none", gain, epsilon=config.epsilon)
 
     def rotation(self, prompt: Prompt, rows: int, columns: int) -> Tensor:
         """The table for frames of rows x columns tokens. The instruction does not change it."""
-        frame = [(0, row, column) for row in range(rows) for column in range(columns)]
-        starts = set(prompt.order[: prompt.image_rows : len(frame)].tolist())
-        positions: list[tuple[int, int, int]] = []
-        counter = 0
-        while len(positions) < len(prompt.ids):
-            offsets, advance = (frame, max(rows, columns)) if len(positions) in starts else ([(0, 0, 0)], 1)
-            positions += [(counter + t, counter + y, counter + x) for t, y, x in offsets]
-            counter += advance
         half, sections = self.config.head_size // 2, self.config.rope_sections
-        axes = [j % 3 if j < 3 * sections[j % 3] else 0 for j in range(half)]
-        frequencies = self.config.rope_theta ** -(torch.arange(half, dtype=torch.float64) / half)
-        angles = torch.tensor(positions)[:, axes] * frequencies
+        positions = torch.arange(len(prompt.ids))[:, None]
+        if sections:
+            axes = [j % 3 if j < 3 * sections[j % 3] else 0 for j in range(half)]
+            positions = _positions(prompt, rows, columns)[:, axes]
+        angles = positions * self.config.rope_theta ** -(torch.arange(half, dtype=torch.float64) / half)
         return torch.stack([angles.cos(), angles.sin()], -1).float()
 
     def forward(self, images: Tensor, text: Tensor, place: Tensor, rotation: Tensor) -> Tensor:
-        """Features [sequence, width], before the final norm, from the vision tower's output and `Inputs`."""
-        stream, update = torch.cat([images[0], text.float()])[place], None
-        deep = functional.pad(images[1:], (0, 0, 0, len(text)))[:, place]
+        """Features [sequence, width] from the vision tower's output and `Inputs`."""
+        stream, update = torch.cat([images[0], text.float()]).index_select(0, place), None
+        deep = functional.pad(images[1:], (0, 0, 0, len(text))).index_select(1, place) if len(images) > 1 else ()
         for index, block in enumerate(self.blocks):
             stream, update = block(stream, update, rotation=rotation)
             if index < len(deep):
                 stream = stream + deep[index]
-        return self.settle(stream, update)[0]
+        return self.settle(stream, update)[1]
+
+
+def _positions(prompt: Prompt, rows: int, columns: int) -> Tensor:
+    """(time, row, column) of every token. Text counts up in all three; a frame spreads over the last two."""
+    frame = [(0, row, column) for row in range(rows) for column in range(columns)]
+    starts = set(prompt.order[: prompt.image_rows : len(frame)].tolist())
+    positions: list[tuple[int, int, int]] = []
+    counter = 0
+    while len(positions) < len(prompt.ids):
+        offsets, advance = (frame, max(rows, columns)) if len(positions) in starts else ([(0, 0, 0)], 1)
+        positions += [(counter + t, counter + y, counter + x) for t, y, x in offsets]
+        counter += advance
+    return torch.tensor(positions)
 
 
 def _block(weights: Weights, config: LanguageConfig) -> Block:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from groot_thor_ros.core.spec import Spec
+from groot_thor_ros.core.versions import N16
 from groot_thor_ros.model.head import Context, Denoiser, Memory
 from groot_thor_ros.model.inputs import Inputs, Shape, Text
 from groot_thor_ros.model.language import Language
 from groot_thor_ros.model.layers import Linear, Step
-from groot_thor_ros.model.vision import Vision
+from groot_thor_ros.model.vision import EagleVision, QwenVision
 from groot_thor_ros.model.weights import Reader, Shards, Weights
 
 
@@ -21,11 +22,17 @@ class Network(nn.Module):
     def __init__(self, spec: Spec, weights: Weights) -> None:
         super().__init__()
         self.spec = spec
-        config, backbone, head = spec.architecture, weights / "backbone.model.model", weights / "action_head"
-        width, language = config.language.width, backbone / "language_model"
+        config, backbone, head = spec.architecture, weights / "backbone.model", weights / "action_head"
+        width = config.language.width
+        self.vision: QwenVision | EagleVision
+        if spec.checkpoint.release is N16:
+            self.vision = EagleVision(backbone, config.vision, spec.images, width)
+            language = backbone / "language_model.model"
+        else:
+            self.vision = QwenVision(backbone / "model.visual", config.vision, spec.images, width)
+            language = backbone / "model.language_model"
         table = language.read(f"{language.prefix}embed_tokens.weight", (config.language.vocabulary, width))
         self.embeddings = table if weights.storage is None else table.to("cpu", copy=True)
-        self.vision = Vision(backbone / "visual", config.vision, spec.images, width)
         self.language = Language(language, config.language)
         self.context = Context(head, config.head, width, spec.embodiment.index)
         self.dit = Denoiser(head, config.head, spec.embodiment.index)
@@ -56,7 +63,7 @@ class Stages:
     shape: Shape
     image_rows: int
     patch_positions: Tensor
-    patch_rotation: Tensor
+    patch_rotation: Tensor | None
     token_rotation: Tensor
 
     def __call__(self, inputs: Inputs) -> Tensor:

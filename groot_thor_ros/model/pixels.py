@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn import functional
 
 from groot_thor_ros.core.images import Resize, Step, Window
@@ -31,6 +32,8 @@ def _resize(frame: Array, resize: Resize) -> Array:
         return frame
     if resize.filter == "area":
         return cv2.resize(frame, resize.size, interpolation=cv2.INTER_AREA)
+    if resize.filter == "pillow":
+        return np.asarray(Image.fromarray(frame).resize(resize.size, Image.Resampling.BICUBIC))
     batch = torch.from_numpy(frame.copy()).permute(2, 0, 1)[None]
     resized = functional.interpolate(batch, resize.size[::-1], mode=resize.filter, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()

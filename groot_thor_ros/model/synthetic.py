@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.vocabulary import describe_tokenizer
 from groot_thor_ros.model.network import load_network
 
 Range = tuple[Sequence[float], Sequence[float]]
@@ -52,8 +53,9 @@ ROBOTS = {
     ),
 }
 
-_WORDS = "user pick up the a cube block bowl and put place it in on to open close drawer red green blue reach"
-_SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad")
+SIZES = ("tiny", "n1.7", "tiny-n1.6", "n1.6")
+_WORDS = " pick up the a cube block bowl and put place it in on to open close drawer red green blue reach"
+_SPECIAL = "<|im_start|> <|im_end|> <|vision_start|> <|vision_end|> <|image_pad|> <img> </img> <IMG_CONTEXT>"
 
 
 class RandomWeights:
@@ -79,7 +81,19 @@ def _gain(name: str) -> float:
     """Small branches keep a deep backbone's rows distinct, and sharp attention tells them apart."""
     if "attn1.to_q" in name:
         return 2.0
-    if any(part in name for part in ("attn.proj", "mlp.linear_fc2", "o_proj", "down_proj", "ff.net.2", "norm1.linear")):
+    if any(
+        part in name
+        for part in (
+            "attn.proj",
+            "out_proj",
+            "mlp.linear_fc2",
+            "mlp.fc2",
+            "o_proj",
+            "down_proj",
+            "ff.net.2",
+            "norm1.linear",
+        )
+    ):
         return 0.3
     return 1.0
 
@@ -87,29 +101,36 @@ def _gain(name: str) -> float:
 def write_metadata(folder: Path, *, size: str = "tiny", robots: Mapping[str, Robot] = ROBOTS) -> Path:
     """All of a checkpoint but its weights. The backbone's files go inside, so that it needs no hub."""
     config, backbone = _configs(size)
+    side = 64 if size.startswith("tiny") else 256
+    vocabulary, merges, special = _tokenizer()
+    added = [{"id": index, "content": token} for token, index in special.items()]
     processor = {
         "modality_configs": {tag: _modalities(robot) for tag, robot in robots.items()},
         "use_albumentations": True,
-        "shortest_image_edge": 256 if size == "n1.7" else 64,
+        "shortest_image_edge": side,
         "crop_fraction": 0.95,
         "use_percentiles": True,
         "use_relative_action": True,
     }
     preprocessor = {
-        "size": {"shortest_edge": 256**2 if size == "n1.7" else 64**2, "longest_edge": 4096**2},
+        "size": {"shortest_edge": side**2, "longest_edge": 4096**2},
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
     }
     files = {
         "config.json": config,
-        "processor_config.json": {"processor_class": "Gr00tN1d7Processor", "processor_kwargs": processor},
+        "processor_config.json": {"processor_class": f"{config['model_type']}Processor", "processor_kwargs": processor},
         "statistics.json": {tag: _statistics(robot) for tag, robot in robots.items()},
         "embodiment_id.json": {tag: index for index, tag in enumerate(robots)},
         "backbone/config.json": backbone,
         "backbone/preprocessor_config.json": preprocessor,
-        "backbone/tokenizer.json": _tokenizer(),
     }
     (folder / "backbone").mkdir(parents=True, exist_ok=True)
+    if size.endswith("n1.6"):
+        files |= {"backbone/vocab.json": vocabulary, "backbone/added_tokens.json": special}
+        (folder / "backbone/merges.txt").write_text("".join(f"{a} {b}\n" for a, b in merges), encoding="utf-8")
+    else:
+        files["backbone/tokenizer.json"] = describe_tokenizer(vocabulary, merges) | {"added_tokens": added}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1))
     return folder
@@ -123,7 +144,7 @@ def write_checkpoint(
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> Path:
-    """`size` is `tiny`, or `n1.7` for the released dimensions (6 GB). `device` draws the numbers."""
+    """`size` is one of SIZES: tiny, or with the released dimensions (6 GB). `device` draws the numbers."""
     spec = read_spec(write_metadata(folder, size=size, robots=robots), embodiment=next(iter(robots)))
     tensors, draw = {}, RandomWeights(seed, device)
 
@@ -140,8 +161,9 @@ def _configs(size: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The checkpoint's config.json and the backbone's."""
 
     def pick(tiny: Any, full: Any) -> Any:
-        return {"tiny": tiny, "n1.7": full}[size]
+        return tiny if size.startswith("tiny") else full
 
+    assert size in SIZES
     width = pick(64, 2048)
     config = {
         "model_type": "Gr00tN1d7",
@@ -171,7 +193,7 @@ def _configs(size: str) -> tuple[dict[str, Any], dict[str, Any]]:
         "num_attention_heads": pick(4, 16),
         "num_key_value_heads": pick(2, 8),
         "head_dim": pick(32, 128),
-        "vocab_size": pick(320, 151936),
+        "vocab_size": pick(384, 151936),
         "rms_norm_eps": 1e-6,
         "rope_theta": 5_000_000,
         "rope_scaling": {"mrope_section": pick([6, 5, 5], [24, 20, 20])},
@@ -187,7 +209,21 @@ def _configs(size: str) -> tuple[dict[str, Any], dict[str, Any]]:
         "temporal_patch_size": 2,
         "spatial_merge_size": 2,
     }
-    return config, {"model_type": "qwen3_vl", "text_config": text, "vision_config": vision}
+    if not size.endswith("n1.6"):
+        return config, {"model_type": "qwen3_vl", "text_config": text, "vision_config": vision}
+
+    config |= {"model_type": "Gr00tN1d6", "action_horizon": 50, "max_state_dim": 128, "max_action_dim": 128}
+    del config["vl_self_attention_cfg"], text["rope_scaling"]
+    text |= {"vocab_size": pick(384, 151680), "rope_theta": 1_000_000}
+    vision = {
+        "num_hidden_layers": pick(2, 27),
+        "hidden_size": pick(48, 1152),
+        "intermediate_size": pick(80, 4304),
+        "num_attention_heads": pick(2, 16),
+        "num_patches": pick(64, 256),
+        "patch_size": 14,
+    }
+    return config, {"model_type": "eagle_3_vl", "text_config": text, "vision_config": vision}
 
 
 def _modalities(robot: Robot) -> dict[str, Any]:
@@ -236,18 +272,11 @@ def _spread(low: Any, high: Any) -> dict[str, Any]:
     return {**values, "std": ((high - low) / math.sqrt(12)).tolist()}
 
 
-def _tokenizer() -> dict[str, Any]:
-    """Byte-level like Qwen's: a few common words are one token each, and others are spelled out."""
+def _tokenizer() -> tuple[dict[str, int], list[list[str]], dict[str, int]]:
+    """Vocabulary, merges and special tokens. A few common words are one token each; others are spelled out."""
     alphabet = [*range(33, 127), *range(161, 173), *range(174, 324)]  # How byte-level BPE writes the 256 bytes.
-    words = [form for word in _WORDS.split() for form in (word, f"\u0120{word}")]
-    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys([*map(chr, alphabet), *words]))}
-    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": index, "content": f"<|{name}|>", **flags} for index, name in enumerate(_SPECIAL, len(vocabulary))
-        ],
-        "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "ignore_merges": True},
-    }
+    words = [*_WORDS.replace(" ", " \u0120").split(), "user", "pick"]
+    pairs = dict.fromkeys((word[:end], word[end]) for word in words for end in range(1, len(word)))
+    vocabulary = {piece: index for index, piece in enumerate([*map(chr, alphabet), *map("".join, pairs)])}
+    special = {token: index for index, token in enumerate(_SPECIAL.split(), len(vocabulary))}
+    return vocabulary, [list(pair) for pair in pairs], special

@@ -9,17 +9,11 @@ import torch
 from support.golden import CASES, load_case
 
 from groot_thor_ros import Prefix, load_policy
-from groot_thor_ros.cuda import backend
-from groot_thor_ros.cuda.tuning import Tuner
+from groot_thor_ros.cuda import graph
+from groot_thor_ros.model.inputs import CAPACITIES
 
 pytestmark = pytest.mark.gpu
 SIZES = {"front": (96, 64), "wrist": (150, 100)}
-
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setattr(Tuner, "_search", lambda *_: None)
-    monkeypatch.setattr(Tuner, "_write", lambda *_: None)
 
 
 def rms(x):
@@ -38,7 +32,7 @@ def test_as_close_to_float32_as_nvidias_bf16(shared, name, tmp_path):
     with case.load(backend="cuda") as policy:
         ours = np.stack([policy.backend.run(case.request(policy, sample)) for sample in case.samples])
     exact = case.data["normalized_action"]
-    print(name, rms(ours - exact), rms(case.data["bf16_normalized_action"] - exact))
+    print(f"{name}: {rms(ours - exact):.4f} against {rms(case.data['bf16_normalized_action'] - exact):.4f}")
     assert rms(ours - exact) <= rms(case.data["bf16_normalized_action"] - exact)
 
 
@@ -52,14 +46,12 @@ def test_follows_the_torch_back_end_through_changing_inputs(policy, tiny_checkpo
         assert rms(policy.backend.run(request) - reference.backend.run(request)) < 0.01
 
 
-def test_padding_changes_nothing(tiny_checkpoint, monkeypatch):
-    results = []
-    for capacities in [(4,), (40,), (300,)]:
-        monkeypatch.setattr(backend, "CAPACITIES", capacities)
-        with load_policy(tiny_checkpoint, embodiment="new_embodiment") as policy:
-            results.append(policy.backend.run(policy.encode(policy.example(SIZES), seed=0)))
-    np.testing.assert_array_equal(results[0], results[1])
-    np.testing.assert_array_equal(results[0], results[2])
+def test_padding_changes_nothing(policy, monkeypatch):
+    request = policy.encode(policy.example(SIZES), seed=0)
+    expected = policy.backend.run(request)
+    for capacity in CAPACITIES[1:]:
+        monkeypatch.setattr(graph, "capacity_for", lambda *_, capacity=capacity: capacity)
+        np.testing.assert_array_equal(policy.backend.run(request), expected)
 
 
 def test_results_repeat_and_are_not_overwritten(policy):

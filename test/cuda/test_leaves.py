@@ -6,8 +6,12 @@ import pytest
 import torch
 from support.kernels import DEVICE, launcher
 
+from groot_thor_ros.cuda import tiles
 from groot_thor_ros.cuda.leaves import FUSED
 from groot_thor_ros.model.layers import Attend, FeedForward, Linear, Norm, Project, Rotary
+from groot_thor_ros.quant.calibration import Activity
+from groot_thor_ros.quant.linear import convert
+from groot_thor_ros.quant.recipe import Choice
 
 # Relative error against the same weights in float32: a few roundings of the type.
 TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3}
@@ -41,6 +45,20 @@ def exact(leaf):
     for module in leaf.modules():
         if isinstance(module, Linear):
             module.dtype = torch.float32
+    return leaf
+
+
+def quantized(leaf, *inputs):
+    """With FP8 products, calibrated on these inputs."""
+    if launcher().gpu.capability < 89:
+        pytest.skip("needs a GPU with FP8")
+    probe, leaf, peaks = exact(leaf), copy.deepcopy(leaf), {}
+    for name, module in probe.named_children():
+        if isinstance(module, Linear):
+            module.register_forward_pre_hook(lambda _, x, name=name: peaks.update({name: x[0].abs().amax(0)}))
+    probe(*inputs)
+    for name, peak in peaks.items():
+        setattr(leaf, name, convert(getattr(leaf, name), Choice("fp8", "fp16"), Activity(peak, peak, peak, peak)))
     return leaf
 
 
@@ -132,15 +150,40 @@ def test_attend(queries, keys, head, kv_heads, length, groups, causal):
     assert error(fused(leaf)(q, k, v, valid, groups), expected) < TOLERANCE[torch.bfloat16]
 
 
-def test_every_tuning_candidate_is_right():
-    using, leaf = launcher(), Attend(48, linear(100, 528))
-    q, k, v = random(70, 3 * 528).bfloat16().chunk(3, dim=1)
-    ours, expected = fused(leaf, using), exact(leaf)(q, k, v)
-    ours(q, k, v)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_tuning_cannot_change_a_result(fp8, monkeypatch):
+    monkeypatch.setattr(tiles, "_WORTH_TUNING", 0)
+    monkeypatch.setattr(tiles, "TIMED_TILES", 5)
+    using, leaf = launcher(), Attend(128, linear(100, 512))
+    q, k, v = random(150, 3 * 512).bfloat16().chunk(3, dim=1)
+    ours = fused(quantized(leaf, q, k, v) if fp8 else leaf, using)
+    expected = ours(q, k, v)
+    assert all(site.open for site in using.sites.values())
     for choice in every_candidate(using):
-        assert error(ours(q, k, v), expected) < TOLERANCE[torch.bfloat16], choice
+        assert torch.equal(ours(q, k, v), expected), choice
 
 
+@pytest.mark.parametrize("excess", [1, 30], ids=["calibrated", "saturating"])
+@pytest.mark.parametrize(("rows", "width", "hidden"), [(41, 96, 384), (70, 132, 50)])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])
+def test_fp8_feed_forward(activation, rows, width, hidden, excess):
+    up = linear(hidden * (2 if activation == "swiglu" else 1), width)
+    leaf, stream = FeedForward(Norm(), up, activation, linear(width, hidden)), random(rows, width).half().float()
+    simulated = quantized(leaf, stream)
+    stream *= excess
+    expected = simulated(stream)[1].float()
+    # A value that lands on the other side of an FP8 rounding step is all that may differ.
+    assert error(fused(simulated)(stream)[1], expected) < error(expected, exact(leaf)(stream)[1]) / 4
+
+
+def test_fp8_attend():
+    leaf, qkv = Attend(48, linear(50, 96)), random(41, 3 * 96).half().chunk(3, dim=1)
+    simulated = quantized(leaf, *qkv)
+    expected = simulated(*qkv).float()
+    assert error(fused(simulated)(*qkv), expected) < error(expected, exact(leaf)(*qkv)) / 4
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 @pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
 def test_nan_is_not_hidden(activation):
     leaf = FeedForward(Norm(), linear(32, 16, torch.float16), activation, linear(16, 32, torch.float16), False)

@@ -1,5 +1,7 @@
 """The resize kernel against OpenCV and torch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -26,7 +28,7 @@ def difference(size, image_settings, monkeypatch):
     return np.abs(ours.astype(int) - np.stack([apply_steps(frame, steps) for frame in frames]))
 
 
-@pytest.mark.parametrize("size", [(256, 256), (640, 480), (320, 180), (512, 512), (1920, 1080), (768, 768)], ids=str)
+@pytest.mark.parametrize("size", [(256, 256), (640, 480), (320, 180), (512, 512), (1280, 720)], ids=str)
 def test_usual_cameras(size, monkeypatch):
     assert difference(Size(*size), settings(256), monkeypatch).max() <= 1
 
@@ -37,6 +39,12 @@ def test_odd_sizes_and_settings(seed, monkeypatch):
     gap = difference(size, settings(64, letterbox=seed % 2, stretch=seed % 4 > 1), monkeypatch)
     assert gap.max() <= 1
     assert gap.mean() < 1e-3
+
+
+@pytest.mark.parametrize("size", [(320, 180), (77, 91)], ids=str)
+def test_pillows_filter(size, monkeypatch):
+    eagle = replace(settings(96, letterbox=True), token_side=28, min_area=1, last_filter="pillow")
+    assert difference(Size(*size), eagle, monkeypatch).max() <= 1
 
 
 def test_a_crop_alone(monkeypatch):

@@ -27,7 +27,12 @@ def test_inputs_and_network(shared, name, tmp_path):
         np.testing.assert_allclose(features, case.data["backbone_features"][sample], atol=1e-4, rtol=0)
         np.testing.assert_allclose(backend.run(request), case.data["normalized_action"][sample], atol=1e-4, rtol=0)
 
-    theirs = case.data["pixel_values_u8"].reshape(-1, 3, 2, 16, 16)[:, :, 0].transpose(0, 2, 3, 1)
+    if name.startswith("n16"):
+        frames = case.data["pixel_values_u8"]
+        cells = frames.reshape(len(frames), 3, -1, 2, 14, frames.shape[3] // 28, 2, 14)
+        theirs = cells.transpose(0, 2, 5, 3, 6, 4, 7, 1).reshape(-1, 14, 14, 3)
+    else:
+        theirs = case.data["pixel_values_u8"].reshape(-1, 3, 2, 16, 16)[:, :, 0].transpose(0, 2, 3, 1)
     np.testing.assert_array_equal(np.concatenate(pixels), theirs.reshape(len(theirs), -1))
     frame = case.request(policy).frames[0]
     np.testing.assert_array_equal(

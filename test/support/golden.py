@@ -20,6 +20,10 @@ PLAIN_CASES = [
     "relative_joints",
     "three_cameras_rotvec_meanstd",
     "torchvision_resize",
+    "n16/libero",
+    "n16/one_camera_meanstd",
+    "n16/relative_eef_history",
+    "n16/relative_joints_sincos",
 ]
 CASES = [*PLAIN_CASES, "rtc_absolute", "rtc_normalized"]
 
@@ -60,7 +64,8 @@ class Case:
 
 def load_case(shared, name, folder):
     """The case, and in `folder` the checkpoint with the case's settings merged in."""
-    root = shared / "golden/n17"
+    version, _, name = name.rpartition("/")
+    root = shared / "golden" / (version or "n17")
     data = dict(np.load(root / f"cases/{name}.npz"))
     meta = json.loads(str(data.pop("meta")))
     for file in (root / "checkpoint").iterdir():
@@ -72,4 +77,4 @@ def load_case(shared, name, folder):
             (folder / file.name).write_text(json.dumps(content))
         else:
             (folder / file.name).symlink_to(file)
-    return Case(data, meta, folder, root / "nvidia/Cosmos-Reason2-2B")
+    return Case(data, meta, folder, next((root / "nvidia").iterdir()))

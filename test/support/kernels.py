@@ -25,7 +25,10 @@ def _convert(values, source, target, _rounding=None):
 
 def _dot(_builder, a, b, total, *_):
     left, right = (_convert(x.data, x.dtype.scalar, tl.float32).view(np.float32) for x in (a, b))
-    return interpreter.TensorHandle(left @ right + total.data, total.dtype.scalar)
+    result = total.data
+    for k in range(0, left.shape[1], 16):  # As tensor cores do, so that the depth of a tile changes no rounding.
+        result = (left[:, k : k + 16].astype(float) @ right[k : k + 16] + result).astype(np.float32)
+    return interpreter.TensorHandle(result, total.dtype.scalar)
 
 
 # The interpreter truncates to bf16, multiplies its bit patterns and misrounds FP8. Give it the GPU's arithmetic.

@@ -8,17 +8,33 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from groot_thor_ros.cuda.kernels.common import store_as
-from groot_thor_ros.cuda.launcher import Launcher, Operand
+from groot_thor_ros.cuda.launcher import Launcher, Operand, Options
 
 
 @triton.jit
-def _scores(
-    q: tl.tensor, k: tl.tensor, rows: tl.tensor, columns: tl.tensor, end: tl.tensor, CAUSAL: tl.constexpr
-) -> tl.tensor:
-    visible = columns[None, :] < end
-    if CAUSAL:
-        visible &= columns[None, :] <= rows[:, None]
-    return tl.where(visible, tl.dot(q, k.T), float("-inf"))
+def _prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    columns: tl.tensor,
+    ends: tl.tensor,
+    SHARPNESS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tuple:
+    """One block of keys, into a running softmax. Each query sees the columns before its entry of `ends`."""
+    peak, total, mixed = state
+    scores = tl.dot(q.to(k.dtype), k.T)
+    if RAGGED:
+        scores = tl.where(columns[None, :] < ends[:, None], scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SHARPNESS)
+    shares, fade = tl.exp2(scores * SHARPNESS - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return new_peak, total * fade + tl.sum(shares, 1), tl.dot(shares.to(v.dtype), v, mixed * fade[:, None])
 
 
 @triton.jit(do_not_specialize=["queries", "keys"], do_not_specialize_on_alignment=["queries", "keys"])
@@ -38,7 +54,9 @@ def attention_kernel(
     SHARED: tl.constexpr,
     HEAD: tl.constexpr,
     CAUSAL: tl.constexpr,
+    RAGGED: tl.constexpr,
     EARLY_KEYS: tl.constexpr,
+    ONE_BLOCK: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -53,36 +71,37 @@ def attention_kernel(
     end = keys if length is None else tl.load(length)
     if CAUSAL:
         end = tl.minimum(end, (tl.program_id(0) + 1) * BLOCK_M)
-    offsets = (group * keys + columns[:, None]) * kv_stride + head // SHARED * HEAD + channels
+    ends = tl.minimum(rows + 1, end) if CAUSAL else tl.full((BLOCK_M,), end, tl.int32)
+    first_key = group * keys * kv_stride + head // SHARED * HEAD
+    offsets = first_key + columns[:, None] * kv_stride + channels
     present = (columns[:, None] < end) & (channels < HEAD)
     q += (group * queries + rows[:, None]) * q_stride + head * HEAD + channels
 
+    if OVERLAP and EARLY_KEYS and not ONE_BLOCK:
+        for first in range(0, end, 128):
+            later = first_key + tl.minimum(first + tl.arange(0, 128), end - 1) * kv_stride
+            _prefetch(k + later)
+            _prefetch(v + later)
     if OVERLAP and not EARLY_KEYS:
         gdc_wait()
-    if not EARLY_KEYS:
-        q_block = tl.load(q, mask=wanted, other=0.0)
-    k_block = tl.load(k + offsets, mask=present, other=0.0)
-    v_block = tl.load(v + offsets, mask=present, other=0.0)
+    if ONE_BLOCK:
+        k_block = tl.load(k + offsets, mask=present, other=0.0)
+        v_block = tl.load(v + offsets, mask=present, other=0.0)
     if OVERLAP and EARLY_KEYS:
         gdc_wait()
-    if EARLY_KEYS:
-        q_block = tl.load(q, mask=wanted, other=0.0)
+    q_block = tl.load(q, mask=wanted, other=0.0)
 
-    scores = _scores(q_block.to(k_block.dtype), k_block, rows, columns, end, CAUSAL) * SHARPNESS
-    peak = tl.max(scores, 1)
-    shares = tl.exp2(scores - peak[:, None])
-    total = tl.sum(shares, 1)
-    mixed = tl.dot(shares.to(v_block.dtype), v_block)
-    for first in range(BLOCK_N, end, BLOCK_N):
-        present = (first + columns[:, None] < end) & (channels < HEAD)
-        k_next = tl.load(k + first * kv_stride + offsets, mask=present, other=0.0)
-        v_next = tl.load(v + first * kv_stride + offsets, mask=present, other=0.0)
-        scores = _scores(q_block.to(k_next.dtype), k_next, rows, first + columns, end, CAUSAL) * SHARPNESS
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(v_next.dtype), v_next, mixed * fade[:, None])
-        peak = new_peak
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    state = total - float("inf"), total, tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    if ONE_BLOCK:
+        state = _absorb(state, q_block, k_block, v_block, columns, ends, SHARPNESS, RAGGED)
+    else:
+        for first in range(0, end, BLOCK_N):
+            present = (first + columns[:, None] < end) & (channels < HEAD)
+            k_block = tl.load(k + first * kv_stride + offsets, mask=present, other=0.0)
+            v_block = tl.load(v + first * kv_stride + offsets, mask=present, other=0.0)
+            state = _absorb(state, q_block, k_block, v_block, first + columns, ends, SHARPNESS, RAGGED)
+    _, total, mixed = state
     out += (group * queries + rows[:, None]) * (HEADS * HEAD) + head * HEAD + channels
     store_as(out, mixed * (1 / total)[:, None], wanted, out_scale)
 
@@ -106,15 +125,17 @@ def attention(
     early_keys = q.untyped_storage() is not k.untyped_storage()
     name = f"{name} {'self' if not early_keys else 'image' if length is None else 'text'}"
 
-    def options() -> dict[str, list]:
-        widths = [n for n in (64, 128, 256, 512) if n < 2 * keys and n * head_size <= 256 * 128] or [64]
-        shapes = [(16, 4), (16, 2), (16, 1), (32, 2), (32, 4), (64, 4), (128, 8), (16, 8)]
-        shapes = [(m, warps) for m, warps in shapes if m < 2 * queries or m == 16]
-        return {
-            "tile": [(m, n, w) for m, w in shapes for n in widths if m * n <= w * 4096 and n * head_size <= w * 6144]
-        }
+    block_d, ragged = max(16, triton.next_power_of_2(head_size)), causal or length is not None
 
-    block_m, block_n, warps = launcher.choose(name, (queries, keys, groups, head_size), options)["tile"]
+    def options() -> Options:
+        # The width of a block of keys changes the rounding, so it is not left to timing.
+        room = launcher.gpu.shared_bytes // (block_d * k.element_size())
+        narrow = queries <= 64 or (keys % 128 == 64 and not ragged) or room < 128 + 4 * 128
+        block_n = 64 if narrow else 128
+        tiles = [(m, block_n, stages) for m in (64, 128) for stages in (3, 2) if m + 2 * stages * block_n <= room]
+        return {"tile": tiles if queries > 64 and q.shape[1] >= 512 else tiles[:1]}
+
+    block_m, block_n, stages = launcher.choose(name, (queries, keys, groups, head_size), options)["tile"]
     out = q.new_empty(q.shape, dtype=into.dtype)
     launcher.launch(
         attention_kernel,
@@ -134,11 +155,13 @@ def attention(
         SHARED=q.shape[1] // k.shape[1],
         HEAD=head_size,
         CAUSAL=causal,
+        RAGGED=ragged or keys % block_n != 0,
         EARLY_KEYS=early_keys,
+        ONE_BLOCK=keys <= block_n,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_D=max(16, triton.next_power_of_2(head_size)),
-        num_warps=warps,
-        num_stages=2,
+        BLOCK_D=block_d,
+        num_warps=block_m // 16,
+        num_stages=stages,
     )
     return out

@@ -46,9 +46,10 @@ def norm_kernel(
     if new_stream is not None:
         tl.store(new_stream + offsets, x, mask=inside)
     if KIND == "layer":
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    if KIND != "none":
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
+        mean, square = (tl.sum(tl.join(x, x * x), 0) * (1 / WIDTH)).split()  # One reduction: it is the slow part.
+        x = (x - mean) * tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + epsilon)
+    elif KIND == "rms":
+        x *= tl.rsqrt(tl.sum(x * x) * (1 / WIDTH) + epsilon)
     if scale is not None:
         x *= gain
     if shift is not None:
@@ -58,7 +59,6 @@ def norm_kernel(
 
 def norm(
     launcher: Launcher,
-    name: str,
     stream: Tensor,
     update: Tensor | None,
     kind: str,
@@ -90,6 +90,6 @@ def norm(
         BLOCK=block,
         PARTS=0 if update is None else update.numel() // stream.numel(),
         KIND=kind,
-        num_warps=launcher.choose(f"{name} norm", (count, width), lambda: {"warps": [4, 8, 2, 16]})["warps"],
+        num_warps=min(max(block // 128, 1), 16),
     )
     return stream if new_stream is None else new_stream, out

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from groot_thor_ros.cuda.kernels.common import store_as
 from groot_thor_ros.cuda.launcher import Launcher, Operand
-from groot_thor_ros.cuda.tiles import Problem, options
+from groot_thor_ros.cuda.tiles import LINE, Problem, options
 from groot_thor_ros.model.layers import Activation, Linear, Rotary, Step, at_step
 
 
@@ -73,7 +73,6 @@ def product_kernel(
     BLOCK_K: tl.constexpr,
     WHOLE_K: tl.constexpr,
     ALIGNMENT: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program makes BLOCK_M rows of TILE_WIDTH columns, from a `span` of the inputs."""
@@ -107,7 +106,7 @@ def product_kernel(
         else:
             in_k = True if WHOLE_K else k[None, :] < length - done
             x_block = tl.load(x + done, mask=in_m & in_k, other=0.0)
-            w_block = tl.load(w + done, mask=in_n[:, None] & in_k, other=0.0, eviction_policy=EVICT)
+            w_block = tl.load(w + done, mask=in_n[:, None] & in_k, other=0.0)
         y = tl.dot(x_block, w_block.T, y)
     if scale is not None:
         y *= factor[None, :]
@@ -181,9 +180,9 @@ class Product(nn.Module):
         head = 0 if self.gain is None or rotary is None else rotary.head_size
         problem = Problem(len(x), self.outputs, self.inputs, x.element_size(), head, into is None)
         choice = self.launcher.choose(self.name, problem, lambda: options(problem, self.launcher.gpu))
-        tile, pipe = choice["tile"], choice["pipe"]
-        block_k, stages = pipe.depth(tile, problem)
-        span = triton.cdiv(self.inputs, tile.parts * block_k) * block_k
+        tile, pipe, line = choice["tile"], choice["pipe"], LINE // problem.item_bytes
+        block_k, stages = pipe.depth(tile, problem, self.launcher.gpu)
+        span = triton.cdiv(self.inputs, tile.parts * line) * line
         parts = triton.cdiv(self.inputs, span)
         out_width = self.outputs // 2 if self.activation == "swiglu" else self.outputs
         out = x.new_empty((parts, len(x), out_width), dtype=self.dtype if into is None else into.dtype)
@@ -216,7 +215,6 @@ class Product(nn.Module):
             BLOCK_K=block_k,
             WHOLE_K=self.inputs % block_k == 0,
             ALIGNMENT=math.gcd(self.inputs, 16),
-            EVICT="" if pipe.bulk else choice["evict"],
             num_warps=tile.warps,
             num_stages=stages,
         )

@@ -1,0 +1,101 @@
+"""At full size, the kernels lose no more than PyTorch does in the same formats. `pytest -rP` shows the figures."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.cuda.backend import cuda_backend
+from groot_thor_ros.cuda.tuning import Tuner
+from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.layers import FeedForward, Project
+from groot_thor_ros.model.network import load_network
+from groot_thor_ros.model.synthetic import RandomWeights, write_metadata
+from groot_thor_ros.quant.apply import quantize
+from groot_thor_ros.quant.calibration import calibrate
+from groot_thor_ros.quant.recipe import load_recipe
+
+pytestmark = pytest.mark.gpu
+OBSERVATIONS = 32
+INSTRUCTIONS = ["pick up the red cube", "open the drawer", "put the green block in the bowl and close it"]
+
+
+def requests(policy, seeds):
+    """Blotchy images: those of plain noise all look alike to a network."""
+    made = []
+    for seed in seeds:
+        random, observation = np.random.default_rng(seed), policy.example({"any": (32, 32)})
+        blotches = {c: random.integers(0, 256, (4, 4, 3), dtype=np.uint8) for c in policy.embodiment.cameras}
+        observation = replace(
+            observation,
+            images={camera: cv2.resize(image, (256, 256)) for camera, image in blotches.items()},
+            state={name: random.uniform(-1, 1, x.shape) for name, x in observation.state.items()},
+            instruction=INSTRUCTIONS[seed % 3],
+        )
+        made.append(policy.encode(observation, seed=seed))
+    return made
+
+
+def add_outliers(network):
+    """Three channels into each block's norm-fed products become 1,024 times the rest, with the same exact result.
+
+    The language model's residual stream also gets three such channels, as trained ones have.
+    """
+    for name, leaf in network.named_modules():
+        if ".blocks." in name and isinstance(leaf, Project | FeedForward) and leaf.norm.scale is not None:
+            for table in (leaf.norm.scale, leaf.norm.shift):
+                if table is not None:
+                    table[..., [5, 300, 777]] *= 1024
+            (leaf.linear if isinstance(leaf, Project) else leaf.up).weight[:, [5, 300, 777]] /= 1024
+    network.language.blocks[2].mlp.down.weight[[9, 500, 1999]] *= 1024
+
+
+def rms(x):
+    return float(np.sqrt(np.mean(np.square(x))))
+
+
+def outputs(backend, batch):
+    return np.stack([backend.run(request) for request in batch])
+
+
+@pytest.mark.parametrize("size, outliers", [("n1.7", False), ("n1.7", True), ("n1.6", False)])
+def test_error_against_float32(size, outliers, tmp_path, monkeypatch):
+    monkeypatch.setattr(Tuner, "tune", lambda *_: None)  # Tuning changes no bit of a result.
+    spec = read_spec(write_metadata(tmp_path, size=size), embodiment="new_embodiment")
+
+    def load(dtype):
+        network = load_network(spec, "cuda", dtype, compact=True, read=RandomWeights(device="cuda"))
+        if outliers:
+            add_outliers(network)
+        return network
+
+    reference = Policy(spec, EagerBackend(spec, load(torch.float32), "cuda"))
+    batch = requests(reference, range(OBSERVATIONS))
+    exact = outputs(reference.backend, batch)
+    calibration = calibrate(reference.backend.model, requests(reference, range(100, 108)))
+    swaps = {
+        part: rms(outputs(reference.backend, [replace(batch[0], **{part: getattr(batch[1], part)})]) - exact[0])
+        for part in ("frames", "tokens", "state")
+    }
+    reference.close()
+
+    errors = {}
+    for precision in ["bf16", "fp8"][: 1 + (torch.cuda.get_device_capability() >= (8, 9))]:
+        network = load(torch.bfloat16)
+        if precision == "fp8":
+            quantize(network, load_recipe("fp8"), calibration)
+        plain = rms(outputs(EagerBackend(spec, network, "cuda"), batch) - exact)
+        backend = cuda_backend(network, precision)
+        errors[precision] = rms(outputs(backend, batch) - exact), plain
+        wild = replace(batch[0], state=batch[0].state * 1e4, start=batch[0].start * 300)
+        assert np.isfinite(backend.run(wild)).all()
+        backend.close()
+
+    print(f"{size}, outliers {outliers}: (kernels, PyTorch) {errors}; change from another input {swaps}")
+    assert min(swaps.values()) > 2 * errors["bf16"][1]
+    for ours, plain in errors.values():
+        assert ours <= 1.2 * plain
