@@ -116,7 +116,7 @@ def build(options: Options) -> Manifest:
         files += [shop.bundle / name for name in (RECIPE, CALIBRATION, FRAMES, EMBEDDINGS)]
         (shop.bundle / RECIPE).write_text(recipe.text(names))
         frames.save_observations(evidence.held_out, shop.bundle / FRAMES)
-        save_tensors({"embeddings": reference.network.embeddings}, shop.bundle / EMBEDDINGS, "weights")
+        save_tensors({"embeddings": reference.embeddings()}, shop.bundle / EMBEDDINGS, "weights")
         key = fingerprint(key, digests([shop.bundle / CALIBRATION]), capacity)
         work = Work(shop, key, reference, plan, calibration, capacity, requests[0])
         files += target.write(work)

@@ -13,10 +13,10 @@ from groot_thor_ros.core.types import Array, Backend, Request
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.inputs import Shape
 from groot_thor_ros.quant.apply import rebuild
+from groot_thor_ros.quant.recipe import STAGES
 from groot_thor_ros.quant.storage import load_tensors
 from groot_thor_ros.trt.library import tensorrt
 from groot_thor_ros.trt.runtime import Engines
-from groot_thor_ros.trt.stages import STAGES
 
 
 class BundleBackend:

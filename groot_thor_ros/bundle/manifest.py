@@ -12,7 +12,7 @@ from typing import Any
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.types import Size
-from groot_thor_ros.quant.recipe import FORMATS, PLAIN, Choice, Plan
+from groot_thor_ros.quant.recipe import FORMATS, PLAIN, STAGES, Choice, Plan
 
 VERSION = 1
 MANIFEST, EMBEDDINGS, BACKBONE = "manifest.json", "embeddings.safetensors", "backbone"
@@ -70,6 +70,10 @@ class Manifest:
         return [name for name in names if name not in found or found[name] != self.files.get(name)]
 
     def check_files(self, folder: Path) -> None:
+        """All that running needs."""
+        suffix = {"tensorrt": ".engine", "onnx": ".onnx"}.get(self.backend, ".safetensors")
+        if unlisted := [name for name in (EMBEDDINGS, *(stage + suffix for stage in STAGES)) if name not in self.files]:
+            raise self.refusal(folder, f"has a manifest that lists no {unlisted[0]}")
         if damaged := self.damaged(folder, [name for name in self.files if name not in NOT_NEEDED_TO_RUN]):
             faults = (f"{name} is {'damaged' if (folder / name).exists() else 'missing'}" for name in damaged)
             raise self.refusal(folder, f"is not as it was verified: {', '.join(faults)}")

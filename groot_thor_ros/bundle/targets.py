@@ -23,13 +23,13 @@ from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.types import Backend, Request
 from groot_thor_ros.quant.apply import apply_plan
 from groot_thor_ros.quant.calibration import Calibration
-from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, Plan
+from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, STAGES, Plan, stage_of
 from groot_thor_ros.quant.storage import save_tensors
 from groot_thor_ros.trt.builder import Builder
 from groot_thor_ros.trt.inspection import built_formats, kernels, profile
 from groot_thor_ros.trt.library import tensorrt
+from groot_thor_ros.trt.names import engine_file, graph_file, graph_weights_file
 from groot_thor_ros.trt.runtime import Engines
-from groot_thor_ros.trt.stages import STAGES, engine_file, graph_file, graph_weights_file, stage_of
 
 PACKING_SLACK, ENGINE_OVERHEAD = 1.2, 100 << 20
 """An engine this much larger than its weights, beyond its kernels and tables, has unpacked them."""

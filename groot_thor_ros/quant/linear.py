@@ -74,6 +74,12 @@ def _quantize(
 ) -> QuantizedLinear:
     format, dtype = choice.storage, formats.DTYPES[choice.dtype]
     factor = torch.ones_like(peak) if smoothing is None else smoothing
+    reach = (peak * factor).max() * HEADROOM[format]
+    input_scale = formats.tensor_scale(format, reach, dtype)
+    if format == "int8":
+        # Only a power of two divides alike in every run time and type. Smoothing makes up the difference.
+        input_scale = input_scale.log2().floor().exp2()
+        smoothing = factor = factor * (input_scale * formats.INT8_MAX / reach).clamp(max=1)
     chunks = weight.split(max(_CHUNK_WEIGHTS // weight.shape[1], 1))  # Bounds the float32 copies.
     row_peaks = torch.cat([(chunk / factor).abs().amax(1) for chunk in chunks])
     scale = formats.tensor_scale(format, row_peaks if format == "int8" else row_peaks.max(), dtype)
@@ -88,7 +94,7 @@ def _quantize(
         weight.shape[1],
         weight=torch.cat(values),
         weight_scale=scale,
-        input_scale=formats.tensor_scale(format, (peak * factor).max() * HEADROOM[format], dtype),
+        input_scale=input_scale,
         bias=bias,
         block_scale=torch.cat(block_scales) if block_scales else None,
         smoothing=smoothing,

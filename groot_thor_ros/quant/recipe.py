@@ -17,6 +17,8 @@ PLAIN = ("fp32", "fp16", "bf16")
 BUILT_IN = (*PLAIN, "fp8", "int8", "nvfp4")
 BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16, "nvfp4_awq": 9 / 16}
 FORMATS = tuple(BYTES_PER_WEIGHT)
+STAGES = ("vision", "language", "context", "dit")
+"""The first part of every layer's name. `dit` runs once for each denoising step."""
 
 
 class Choice(NamedTuple):
@@ -61,6 +63,10 @@ class Recipe:
         lines = [f"  {name}: {choice.format}\n" for name, choice in plan.items() if choice.format != self.default]
         head = f"version: {VERSION}\nname: {json.dumps(self.name)}\ndefault: {self.default}\n"
         return "".join([head, "layers:\n", *lines])
+
+
+def stage_of(layer: str) -> str:
+    return layer.partition(".")[0]
 
 
 def load_recipe(source: str | Path) -> Recipe:

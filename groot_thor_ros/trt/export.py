@@ -12,10 +12,10 @@ from groot_thor_ros.model.inputs import Text
 from groot_thor_ros.model.network import Network
 from groot_thor_ros.quant.apply import restoring
 from groot_thor_ros.quant.calibration import Calibration
-from groot_thor_ros.quant.recipe import Plan
+from groot_thor_ros.quant.recipe import STAGES, Plan
 from groot_thor_ros.trt.graph import Graph
+from groot_thor_ros.trt.names import graph_file, named
 from groot_thor_ros.trt.product import Product
-from groot_thor_ros.trt.stages import STAGES, graph_file, named
 from groot_thor_ros.trt.trace import Traced, name_of
 
 _MEMORY = "memory_"

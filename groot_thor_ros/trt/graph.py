@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from groot_thor_ros import __version__
-from groot_thor_ros.trt.stages import graph_weights_file
+from groot_thor_ros.trt.names import graph_weights_file
 
 OPSET, IR_VERSION = 23, 11
 TYPES = {

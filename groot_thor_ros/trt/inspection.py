@@ -9,8 +9,8 @@ from typing import Any
 
 from groot_thor_ros.quant.recipe import PLAIN, Plan
 from groot_thor_ros.trt.library import checked
+from groot_thor_ros.trt.names import product_node
 from groot_thor_ros.trt.runtime import Engines
-from groot_thor_ros.trt.stages import product_node
 
 # How TensorRT spells each format in a tensor's type or a tactic's name, narrowest first.
 _SPELLINGS = {

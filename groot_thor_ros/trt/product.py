@@ -10,7 +10,7 @@ from groot_thor_ros.quant.formats import BLOCK, DTYPES
 from groot_thor_ros.quant.linear import QuantizedLinear, convert
 from groot_thor_ros.quant.recipe import PLAIN, Choice
 from groot_thor_ros.trt.graph import TYPES, Graph
-from groot_thor_ros.trt.stages import product_node
+from groot_thor_ros.trt.names import product_node
 from groot_thor_ros.trt.trace import Traced, name_of
 
 

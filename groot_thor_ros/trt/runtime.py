@@ -10,8 +10,9 @@ from torch import Tensor
 
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.model.inputs import Inputs, Shape
+from groot_thor_ros.quant.recipe import STAGES
 from groot_thor_ros.trt.library import checked, logger
-from groot_thor_ros.trt.stages import STAGES, engine_file, named
+from groot_thor_ros.trt.names import engine_file, named
 
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
 

@@ -1,4 +1,4 @@
-"""The names that export, build and run time agree on. Tensors of one name are one buffer in all engines."""
+"""The names that export, build and run time agree on. Each stage is an engine; tensors of one name are one buffer."""
 
 from pathlib import Path
 
@@ -6,18 +6,11 @@ from torch import Tensor
 
 from groot_thor_ros.model.inputs import Inputs
 
-STAGES = ("vision", "language", "context", "dit")
-"""One engine each, named as the first part of their layers' names. `dit` runs once for every denoising step."""
-
 
 def named(inputs: Inputs) -> dict[str, Tensor]:
     """What a call brings to the engines."""
     text = inputs.text._asdict()
     return {"patches": inputs.patches, **text, "state": inputs.state, "actions": inputs.start, "gain": inputs.gain}
-
-
-def stage_of(layer: str) -> str:
-    return layer.partition(".")[0]
 
 
 def product_node(layer: str) -> str:

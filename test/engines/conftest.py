@@ -1,0 +1,95 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.engines import varied_observations
+
+from groot_thor_ros.bundle import machine
+from groot_thor_ros.cli.main import main
+from groot_thor_ros.core.checkpoint import open_checkpoint
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.types import Size
+from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.network import load_network
+from groot_thor_ros.quant.accuracy import seeded_requests
+from groot_thor_ros.quant.calibration import calibrate
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_checkpoint):
+    """The tiny arm in float32, calibrated. Tests leave its network as they found it."""
+    spec = read_spec(tiny_checkpoint, embodiment="new_embodiment")
+    network = load_network(spec, compact=True)
+    policy, sizes = Policy(spec, EagerBackend(spec, network)), {"front": Size(64, 48), "wrist": Size(64, 48)}
+    observations = varied_observations(policy, sizes, 4)
+    seen = seeded_requests(policy, varied_observations(policy, sizes, 8, 100), 100)
+    return SimpleNamespace(
+        spec=spec,
+        network=network,
+        policy=policy,
+        sizes=sizes,
+        seen=seen,
+        calibration=calibrate(network, seen),
+        observations=observations,
+        requests=seeded_requests(policy, observations),
+    )
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Makes builds and loads see a GPU of that name, while torch computes on the CPU."""
+
+    def pretend(name, capability):
+        gpu = name and machine.Gpu(name, capability, torch.device("cpu"))
+        monkeypatch.setattr(machine, "find_gpu", lambda: gpu)
+
+    return pretend
+
+
+@pytest.fixture
+def thor(monkeypatch, on_gpu, tmp_path):
+    """A Thor whose TensorRT is the double. Gives the double's record and switches."""
+    from support import tensorrt_double
+
+    monkeypatch.setitem(sys.modules, "tensorrt", tensorrt_double)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("groot_thor_ros.bundle.build._TIMED_CALLS_ON_GPU", 2)
+    on_gpu("NVIDIA Thor", (11, 0))
+    return tensorrt_double._reset()
+
+
+@pytest.fixture(scope="session")
+def recording(tiny_checkpoint, tmp_path_factory):
+    from support.recordings import write_dataset
+
+    folder = tmp_path_factory.mktemp("recording")
+    write_dataset(folder, open_checkpoint(tiny_checkpoint).embodiment("new_embodiment"))
+    return folder
+
+
+@pytest.fixture
+def command(capsys, caplog):
+    """Runs `groot_thor build --json`: its status, its result, and all that it told the user."""
+
+    def run(*words):
+        caplog.clear()
+        status = main(["build", *map(str, words), "--json"])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, result=json.loads(out or "null"), said=caplog.text + err)
+
+    return run
+
+
+@pytest.fixture
+def build(command, tiny_checkpoint, recording, tmp_path):
+    """Builds the tiny arm into `build.output`, on a few frames. Later words override earlier ones."""
+
+    def run(*words, checkpoint=tiny_checkpoint):
+        data = "--calibration", recording, "--calibration-frames", 4, "--verification-frames", 2
+        return command(checkpoint, "--embodiment", "new_embodiment", "--output", run.output, *data, *words)
+
+    run.output = tmp_path / "bundle"
+    return run

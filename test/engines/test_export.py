@@ -1,0 +1,125 @@
+"""The exported graphs compute what the model computes, run through the product's own run time."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto
+from support import tensorrt_double
+from support.golden import CASES, load_case
+from support.onnx_runner import runner
+
+from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.layers import Linear
+from groot_thor_ros.quant.apply import apply_plan, make_plan, restoring
+from groot_thor_ros.quant.calibration import Activity, calibrate
+from groot_thor_ros.quant.formats import DTYPES
+from groot_thor_ros.quant.linear import convert
+from groot_thor_ros.quant.recipe import BUILT_IN, STAGES, Choice, load_recipe
+from groot_thor_ros.trt.builder import Builder
+from groot_thor_ros.trt.export import export
+from groot_thor_ros.trt.graph import Graph
+from groot_thor_ros.trt.names import engine_file, graph_file
+from groot_thor_ros.trt.product import Product
+from groot_thor_ros.trt.runtime import Engines
+from groot_thor_ros.trt.trace import Traced
+
+CAPACITY = 48
+
+
+def exported(network, plan, calibration, example, folder):
+    """A back end that runs the network's graphs."""
+    spec, cpu = network.spec, torch.device("cpu")
+    tensorrt_double._reset()
+    export(network, plan, calibration, example, CAPACITY, folder)
+    for stage in STAGES:
+        onnx.checker.check_model(graph_file(folder, stage), full_check=True)
+        Builder(tensorrt_double).build(graph_file(folder, stage), engine_file(folder, stage))
+    shape, _ = EagerBackend(spec, network, capacities=[CAPACITY]).inputs(example)
+    engines = Engines(tensorrt_double, folder, shape, spec.architecture.head.steps, network.embeddings, cpu)
+    return EagerBackend(spec, engines, capacities=[CAPACITY])
+
+
+def actions(backend, requests):
+    return np.stack([backend.run(request) for request in requests])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fp32_graphs_match_the_goldens(shared, name, tmp_path):
+    case = load_case(shared, name, tmp_path)
+    policy = case.load(backend="torch")
+    network, requests = policy.backend.model.cpu(), [case.request(policy, sample) for sample in case.samples]
+    calibration = calibrate(network, requests[:1])
+    backend = exported(
+        network, make_plan(network, load_recipe("fp32"), calibration), calibration, requests[0], tmp_path
+    )
+    np.testing.assert_allclose(actions(backend, requests), case.data["normalized_action"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.002), ("bf16", 0.016)])
+def test_16_bit_graphs_match_the_goldens(shared, precision, tolerance, tmp_path):
+    """On average within two units of the type's last place at 1."""
+    case = load_case(shared, "libero", tmp_path)
+    policy = case.load(backend="torch")
+    network, request = policy.backend.model.cpu(), case.request(policy)
+    calibration = calibrate(network, [request])
+    backend = exported(network, make_plan(network, load_recipe(precision), calibration), calibration, request, tmp_path)
+    assert np.abs(backend.run(request) - case.data["normalized_action"][0]).mean() < tolerance
+
+
+@pytest.mark.parametrize("precision", BUILT_IN)
+def test_graphs_are_as_accurate_as_the_simulation(tiny, precision, tmp_path):
+    """One rounding that falls the other way changes all later ones, so whole graphs agree only in their error."""
+    plan, requests = make_plan(tiny.network, load_recipe(precision), tiny.calibration), tiny.requests[:3]
+    given = actions(exported(tiny.network, plan, tiny.calibration, requests[0], tmp_path), requests)
+    exact = actions(tiny.policy.backend, requests)
+    with restoring(tiny.network):
+        apply_plan(tiny.network, plan, tiny.calibration)
+        simulated = actions(tiny.policy.backend, requests)
+    if precision == "fp32":
+        np.testing.assert_allclose(given, exact, atol=1e-4, rtol=0)
+    else:
+        # In 16 bits, torch's fused attention and bias round less often than the graph's separate nodes do.
+        spread = 0.5 if precision in ("fp16", "bf16") else 0.15
+        assert np.abs(given - exact).mean() == pytest.approx(np.abs(simulated - exact).mean(), rel=spread)
+
+
+@pytest.mark.parametrize("width", [64, 40])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4", "nvfp4_awq"])
+def test_a_quantised_product_is_its_simulation(format, dtype, width, tmp_path):
+    """On the same input, with an outlier channel, a row of zeros and a row far beyond the calibration."""
+    random = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=random) for shape in ((24, width), (48, width), (48,)))
+    x[:, 3], weight[:, 3], x[0] = x[:, 3] * 50, weight[:, 3] / 50, 0
+    activity = Activity(x.abs().amax(0), x.abs().mean(0), x.bfloat16(), torch.ones(()))
+    x[1] *= 20
+    linear, choice, graph = Linear(weight, bias), Choice(format, dtype), Graph("one")
+    y = Product("layer", linear, choice, activity)(Traced.of(graph, graph.input("x", x), x)).float()
+    graph.save(tmp_path / "one.onnx", {"y": (y.value, y)})
+
+    given, layer = runner(onnx.load(tmp_path / "one.onnx"))({"x": x.numpy()})["y"], convert(linear, choice, activity)
+    expected = layer(x).float().numpy()
+    assert (layer.smoothing is not None) == (format in ("int8", "nvfp4_awq"))
+    limit = 2 * max(torch.finfo(DTYPES[dtype]).eps, 1e-6) * np.abs(expected).max(1, keepdims=True)
+    assert (np.abs(given - expected) <= limit).all()
+
+
+def test_the_denoising_graph_holds_nothing_that_could_be_done_once(tiny, tmp_path):
+    plan = make_plan(tiny.network, load_recipe("nvfp4"), tiny.calibration)
+    export(tiny.network, plan, tiny.calibration, tiny.requests[0], CAPACITY, tmp_path)
+    graph = onnx.load(graph_file(tmp_path, "dit")).graph
+    weights = {each.name.removesuffix(".weight"): each for each in graph.initializer if each.name.endswith(".weight")}
+    blocks = tiny.spec.architecture.head.dit.layers
+    assert len(weights) == 4 * blocks + 4
+    assert sum(node.op_type == "MatMul" for node in graph.node) == len(weights) + 2 * blocks
+    assert [list(weights[f"dit.blocks.{index}.qkv.linear"].dims) for index in (0, 1)] == [[96, 96], [3 * 96, 96]]
+    assert weights["dit.blocks.0.attend.out"].data_type == TensorProto.FLOAT8E4M3FN
+    assert weights["dit.blocks.0.mlp.up"].data_type == TensorProto.FLOAT4E2M1
+    assert weights["dit.decoder.down"].data_type == TensorProto.FLOAT16
+
+
+def test_an_operation_without_a_translation_is_refused():
+    graph, x = Graph("one"), torch.zeros(2)
+    with pytest.raises(NotImplementedError, match="tanh"):
+        Traced.of(graph, graph.input("x", x), x).tanh()

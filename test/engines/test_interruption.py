@@ -1,0 +1,104 @@
+"""Whatever stops a build, the earlier bundle stays whole and the next build goes on from there."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from groot_thor_ros import load_policy
+from groot_thor_ros.bundle.workshop import Workshop
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def earlier(thor, build):
+    assert build("--precision", "fp32").status == 0
+    thor.events.clear()
+    return contents(build.output)
+
+
+def built(thor):
+    stages = [event.split()[1] for event in thor.events if event.startswith("build")]
+    thor.events.clear()
+    return stages
+
+
+def test_ctrl_c_cancels_tensorrt_and_the_build_resumes(thor, build, earlier):
+    def press(stage, config):
+        if stage == "context":
+            os.kill(os.getpid(), signal.SIGINT)
+            deadline = time.monotonic() + 60
+            while config.progress_monitor.step_complete("build", 0) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    thor.on_build, before = press, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert build("--precision", "fp16").status == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert built(thor) == ["vision", "language"] and contents(build.output) == earlier
+
+    thor.on_build = lambda stage, config: None
+    done = build("--precision", "fp16")
+    assert done.status == 0 and built(thor) == ["context", "dit"]
+    assert "reusing the calibration" in done.said and "reusing the float32 reference" in done.said
+    assert load_policy(build.output).backend.precision == "fp16"
+
+
+def test_only_what_still_fits_is_reused(thor, build, tmp_path):
+    (tmp_path / "mine.yaml").write_text("version: 1\nextends: fp8\nlayers:\n  language.*: fp16\n")
+    strict = "--max-error", 1e-9
+    assert build("--precision", "fp8", *strict).status == 1 and len(built(thor)) == 4
+    assert build("--precision", tmp_path / "mine.yaml", *strict).status == 1 and built(thor) == ["language"]
+    done = build("--precision", tmp_path / "mine.yaml", "--max-error", 0.2, "--instruction", "open the drawer")
+    assert done.status == 0 and len(built(thor)) == 4 and "reusing" not in done.said
+
+
+@pytest.mark.parametrize(("backend", "room"), [("tensorrt", 2e4), ("tensorrt", 8e5), ("torch", 8e5)])
+def test_a_full_disk(build, earlier, backend, room):
+    """A limit on the size of files makes the same writes fail."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(room), limits[1]))
+    try:
+        done = build("--backend", backend)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert done.status == 2 and "File too large" in done.said and contents(build.output) == earlier
+    assert build("--backend", "torch").status == 0
+
+
+def test_a_failed_rename_puts_the_earlier_bundle_back(build, earlier, monkeypatch):
+    rename = Path.rename
+
+    def failing(path, target):
+        if path.name == "bundle" and target == build.output:
+            raise OSError("no space left on device")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    assert build().status == 2 and contents(build.output) == earlier
+
+
+def test_a_power_cut_between_the_renames_is_undone(build, earlier):
+    shop = Workshop(build.output)
+    shop.scratch.mkdir()
+    build.output.rename(shop.scratch / "previous")
+    assert build("--max-error", 1e-9).status == 1 and contents(build.output) == earlier
+
+
+def test_a_users_files_are_never_replaced(build, earlier, tiny_checkpoint, tmp_path):
+    (build.output / "notes.txt").write_text("mine")
+    assert "holds notes.txt" in build().said and (build.output / "notes.txt").exists()
+    for taken in (tiny_checkpoint, build.output / "notes.txt", tmp_path):
+        assert "is not a bundle" in build("--output", taken).said
+
+
+def test_two_builds_cannot_share_an_output(thor, build):
+    with Workshop(build.output):
+        assert "another build is writing" in build().said

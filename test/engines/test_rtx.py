@@ -1,0 +1,58 @@
+"""Real engines, built by TensorRT for RTX for a GPU that need not be there. Nothing here runs one."""
+
+import pytest
+import torch
+from support.engines import RtxBuilder
+
+from groot_thor_ros.core.errors import BackendError
+from groot_thor_ros.model.layers import Linear
+from groot_thor_ros.quant.apply import make_plan
+from groot_thor_ros.quant.calibration import Activity
+from groot_thor_ros.quant.recipe import BUILT_IN, BYTES_PER_WEIGHT, FORMATS, PLAIN, STAGES, Choice, load_recipe
+from groot_thor_ros.trt.export import export
+from groot_thor_ros.trt.graph import Graph
+from groot_thor_ros.trt.names import engine_file, graph_file, graph_weights_file
+from groot_thor_ros.trt.product import Product
+from groot_thor_ros.trt.trace import Traced
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.mark.parametrize("precision", BUILT_IN)
+def test_every_stage_builds(tiny, precision, tmp_path):
+    plan = make_plan(tiny.network, load_recipe(precision), tiny.calibration)
+    export(tiny.network, plan, tiny.calibration, tiny.requests[0], 64, tmp_path)
+    for stage in STAGES:
+        graph, engine = graph_file(tmp_path, stage), engine_file(tmp_path, stage)
+        RtxBuilder(trt, workspace_mib=512).build(graph, engine)
+        assert engine.stat().st_size > graph_weights_file(graph).stat().st_size
+
+
+def engine_bytes(folder, choice, outputs, inputs):
+    x = torch.randn(41, inputs)
+    activity, graph = Activity(x.abs().amax(0), x.abs().mean(0), x.bfloat16(), torch.ones(())), Graph("one")
+    layer = Product("layer", Linear(torch.randn(outputs, inputs)), choice, activity)
+    y = layer(Traced.of(graph, graph.input("x", x), x))
+    graph.save(folder / "one.onnx", {"y": (y.value, y)})
+    RtxBuilder(trt).build(folder / "one.onnx", folder / "one.engine")
+    return (folder / "one.engine").stat().st_size
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_weights_stay_packed(format, tmp_path):
+    """The difference between two sizes leaves out the kernels."""
+    choice = Choice(format, format if format in PLAIN else "fp16")
+    small, large = (engine_bytes(tmp_path, choice, outputs, 1536) for outputs in (1536, 3072))
+    assert (large - small) / 1536**2 == pytest.approx(BYTES_PER_WEIGHT[format], rel=0.08)
+
+
+def test_nvfp4_builds_in_bf16_and_for_any_width(tmp_path):
+    assert engine_bytes(tmp_path, Choice("nvfp4", "bf16"), 64, 40) > 0
+
+
+def test_a_bad_graph_is_refused_with_the_parsers_reason(tmp_path):
+    graph, x = Graph("bad"), torch.zeros(4)
+    graph.save(tmp_path / "bad.onnx", {"y": (graph.node("NoSuchOperator", graph.input("x", x)), x)})
+    with pytest.raises(BackendError, match=r"could not read .*bad\.onnx.*NoSuchOperator"):
+        RtxBuilder(trt).build(tmp_path / "bad.onnx", tmp_path / "bad.engine")
+    assert not (tmp_path / "bad.engine").exists()
