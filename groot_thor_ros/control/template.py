@@ -43,7 +43,9 @@ def robot_template(embodiment: Embodiment, policy: str, backbone: str | None, re
         f"policy: {_text(policy)}",
         *([f"backbone: {_text(backbone)}"] if backbone else []),
         f"embodiment: {_text(embodiment.tag)}",
-        _noted(f"dataset_fps: {recorded.fps or BLANK}", "frames a second of the training data"),
+        _noted(
+            f"dataset_fps: {f'{recorded.fps:g}' if recorded.fps else BLANK}", "frames a second of the training data"
+        ),
         *writer.cameras(),
         *writer.state(),
         *writer.outputs(),
@@ -86,6 +88,7 @@ class _Writer:
     def state(self) -> Iterator[str]:
         yield "\n# model value = ROS value * scale + offset; each is one number, or one for each joint."
         yield "# Joints are found by name, and must be listed in the order of the training data."
+        yield "# A key that is not joints takes `type: pose_stamped` or `type: float64_multi_array`."
         yield "state:"
         for name, key in self.embodiment.state.items():
             yield _noted(f"  {_text(name)}:", f"trained on {_span(key)}")
@@ -115,7 +118,7 @@ class _Writer:
             yield from self._tool_output(name, [name], key.reference or name)
         together = len(self.measured) == 2 and not self.axes and not self.poses
         if together:
-            yield from self._joint_output("arm", self.measured)
+            yield from self._joint_output(self.measured[0], self.measured)
         for name in self.targets:
             if not (together and name in self.measured):
                 yield from self._joint_output(name, [name])
