@@ -151,13 +151,14 @@ def speed(folder: Path, seconds: int) -> None:
 
 def memory(folder: Path) -> None:
     print("| Recording | Minutes | Replay, MiB | Baseline, MiB |\n|---|---|---|---|")
-    # Plain pictures in compressed chunks stand for raw ones, of which ten minutes are 35 GB.
-    plain = cache(picture)
-    cases = {
+    # Plain pictures compress well. Ten minutes of raw ones would be 33 GB.
+    pictures = cache(picture)
+    plain = {"draw": lambda number, *more: pictures(number % 8, *more)}
+    cases: dict[str, dict[str, Any]] = {
         "MCAP, JPEG": {"encoding": "jpeg"},
-        "sqlite3, JPEG": {"encoding": "jpeg", "storage": "sqlite3"},
-        "ROS 1, JPEG": {"encoding": "jpeg", "storage": "ros1"},
-        "MCAP in zstd chunks, rgb8": {"compression": "storage", "draw": lambda n, *more: plain(n % 8, *more)},
+        "MCAP in zstd chunks, plain rgb8": plain | {"compression": "storage"},
+        "sqlite3, plain JPEG": plain | {"encoding": "jpeg", "storage": "sqlite3"},
+        "ROS 1, plain JPEG": plain | {"encoding": "jpeg", "storage": "ros1"},
     }
     for name, options in cases.items():
         for minutes in (1, 10):

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -73,8 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def prepare(arguments: argparse.Namespace) -> "Replay":
+    from groot_thor_ros.bundle.manifest import is_bundle
     from groot_thor_ros.control.robot_file import read_robot
     from groot_thor_ros.control.tuning import Tuning, read_tuning
+    from groot_thor_ros.core.server import is_server
     from groot_thor_ros.replay.run import PolicyChoice, Replay
     from groot_thor_ros.replay.sources import Settings
 
@@ -92,8 +95,10 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
     against = None
     if given("against", "against_backend", "against_precision"):
         other = arguments.against or source
-        backend = arguments.against_backend or ("auto" if (_path(other) / "manifest.json").is_file() else "torch")
-        against = PolicyChoice(other, options | {"backend": backend, "precision": arguments.against_precision})
+        backend = arguments.against_backend or ("auto" if is_bundle(other) or is_server(other) else "torch")
+        # The robot file's settings for its server, a token among them, are not for another one.
+        shared = {name: value for name, value in options.items() if name != "server" or other == source}
+        against = PolicyChoice(other, shared | {"backend": backend, "precision": arguments.against_precision})
     settings = Settings(
         tuning=tuning,
         instruction=arguments.instruction,
@@ -103,7 +108,7 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
         fresh=arguments.fresh or bool(given("instruction", "seed", "chunking", "execution_horizon", "latency")),
     )
     report = arguments.report and arguments.report / REPORT_NAME
-    _check_writable(None if arguments.overwrite else report, "give --overwrite, or another folder")
+    _check_writable(report, "" if arguments.overwrite else "give --overwrite, or another folder")
     _check_writable(arguments.output_bag, "name a new folder")
     return Replay(
         recording=arguments.recording,
@@ -119,11 +124,14 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
 
 
 def _check_writable(path: Path | None, advice: str) -> None:
-    """Before the work, so that none is lost."""
-    if path and path.exists():
+    """Before the work, so that none is lost. With `advice`, a path that exists is refused."""
+    if path is None:
+        return
+    if path.exists() and advice:
         raise InputError(f"{path} exists: {advice}")
-    if path and not (nearest := next(each for each in path.absolute().parents if each.exists())).is_dir():
-        raise InputError(f"cannot write {path}: {nearest} is not a folder")
+    nearest = next(each for each in path.absolute().parents if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write {path}: {nearest} is not a folder that may be written to")
 
 
 def _path(text: str) -> Path:

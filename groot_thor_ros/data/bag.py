@@ -8,26 +8,25 @@ from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.clock import CLOCK_TOPIC, Message, on_simulated_time
-from groot_thor_ros.data.messages import UNDECODABLE, deserializer, header_stamp
+from groot_thor_ros.data.messages import UNDECODABLE, Deserializer, deserializer, header_stamp
 from groot_thor_ros.data.parts import Part, Scratch, find_parts
 from groot_thor_ros.data.selection import select_episodes
-from groot_thor_ros.data.storage.blocks import Channel
 
 _SAME_CLOCK = 200_000_000
 """Nanoseconds by which the freshest stamps may differ from the recorder's clock."""
 
 
-def absolute(topic: str) -> str:
+def _absolute(topic: str) -> str:
     return topic if topic.startswith("/") else f"/{topic}"
 
 
 class Bag:
-    """One episode. Topics may be named with or without their leading slash."""
+    """One episode. A relative topic name finds its topic in any namespace, if only one has it."""
 
     def __init__(self, index: int, parts: Sequence[Part]) -> None:
         self.index = index
         self.path = parts[0].path.parent if len(parts) > 1 else parts[0].path
-        self.types = {absolute(each.topic): each.type for part in parts for each in part.file.channels.values()}
+        self.types = {_absolute(each.topic): each.type for part in parts for each in part.file.channels.values()}
         self.start, self.end = min(part.file.start for part in parts), max(part.file.end for part in parts)
         """Log times in nanoseconds."""
         self.corrupt: Counter[str] = Counter()
@@ -69,13 +68,19 @@ class Bag:
             )
         return notes
 
+    def type_of(self, topic: str) -> str | None:
+        return self.types.get(self._resolve(topic))
+
+    def has_messages(self, topic: str) -> bool:
+        return any(True for _ in self._records([topic]))
+
     def require(self, topics: Mapping[str, str]) -> None:
         """Raises InputError unless the bag has these topics, with these types."""
         for topic, expected in topics.items():
-            found = self.types.get(absolute(topic))
+            found = self.type_of(topic)
             if found is None:
                 listed = ", ".join(f"{name} ({kind.rpartition('/')[2]})" for name, kind in sorted(self.types.items()))
-                missing = [name for name in topics if absolute(name) not in self.types]
+                missing = [name for name in topics if self.type_of(name) is None]
                 raise InputError(f"{self.path} lacks {', '.join(missing)}. It has: {listed}")
             if found != expected:
                 raise InputError(f"{self.path}: {topic} holds {found}, but the robot file expects {expected}")
@@ -87,29 +92,36 @@ class Bag:
             early = [first, *takewhile(lambda message: message.logged - first.logged < _SAME_CLOCK, stamped)]
             offset = max(header_stamp(message.value) - message.logged for message in early)
             self._offset = offset if abs(offset) > _SAME_CLOCK else 0
-            self._simulated = bool(self._offset) and any(True for _ in self._logged([CLOCK_TOPIC]))
+            self._simulated = bool(self._offset) and self.has_messages(CLOCK_TOPIC)
 
     def messages(self, topics: Collection[str]) -> Iterator[Message]:
         """In the order of arrival, under the names given. Those that the bag lacks are left out."""
         if self._simulated:
-            return on_simulated_time(self._logged([*topics, CLOCK_TOPIC]))
+            return on_simulated_time(self._logged([*topics, CLOCK_TOPIC]), self._offset)
         return self._logged(topics, self._offset)
 
-    def records(self, topics: Collection[str]) -> Iterator[tuple[int, Channel, bool, bytes | memoryview]]:
-        """Each message's log time, its channel, whether it is of ROS 1, and its bytes."""
-        wanted = {absolute(topic) for topic in topics}
+    def _resolve(self, topic: str) -> str:
+        found = [] if topic.startswith("/") else [name for name in self.types if name.endswith(f"/{topic}")]
+        return found[0] if len(found) == 1 else _absolute(topic)
+
+    def _records(self, topics: Collection[str]) -> Iterator[tuple[int, str, Deserializer, bytes | memoryview]]:
+        """Each message's log time, its topic as given, what reads it, and its bytes."""
+        given, last = {(self._resolve(topic), self.type_of(topic)): topic for topic in topics}, 0
         for part in self._parts:
-            channels = {key: each for key, each in part.file.channels.items() if absolute(each.topic) in wanted}
-            if channels:
-                for logged, key, data in part.file.records(part.readable(), channels):
-                    yield logged, channels[key], part.file.ros1, data
+            channels = {
+                key: (topic, deserializer(channel, part.file.ros1))
+                for key, channel in part.file.channels.items()
+                if (topic := given.get((_absolute(channel.topic), channel.type)))
+            }
+            for logged, key, data in part.file.records(part.readable(), channels) if channels else ():
+                # Split files may overlap by a few messages, which must not look like a jump of the clock.
+                last = logged if logged < last - _SAME_CLOCK else max(logged, last)
+                yield last, *channels[key], data
 
     def _logged(self, topics: Collection[str], offset: int = 0) -> Iterator[Message]:
-        names = {spelling: topic for topic in topics for spelling in (absolute(topic), absolute(topic)[1:])}
         for topic in topics:
             del self.corrupt[topic]
-        for logged, channel, ros1, data in self.records(topics):
-            topic, read = names[channel.topic], deserializer(channel, ros1)
+        for logged, topic, read, data in self._records(topics):
             try:
                 value = read(data)
             except UNDECODABLE:

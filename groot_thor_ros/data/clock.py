@@ -18,14 +18,15 @@ class Message(NamedTuple):
     value: Any
 
 
-def on_simulated_time(messages: Iterable[Message]) -> Iterator[Message]:
+def on_simulated_time(messages: Iterable[Message], offset: int) -> Iterator[Message]:
     """Times the messages by those on /clock around them, and leaves those out.
 
     Simulators publish their clock as seldom as ten times a second, so it is interpolated. Where it is
-    silent, time goes on from the last message's at the recorder's pace.
+    silent, time goes on from the last message's at the recorder's pace; before it starts, it is the
+    recorder's plus `offset`.
     """
     held: list[Message] = []
-    logged = time = 0
+    logged, time = 0, offset
 
     def release(from_logged: int, from_time: int, pace: float) -> Iterator[Message]:
         for message in held:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +30,7 @@ class Episode:
     videos: dict[str, tuple[Path, float]]
     """By camera key: the file, and the second at which the episode starts in it."""
 
-    @property
+    @cached_property
     def missing(self) -> Path | None:
         files = [self.table, *(path for path, _ in self.videos.values())]
         return next((path for path in files if not path.is_file()), None)
@@ -41,14 +42,15 @@ class Dataset:
     def __init__(self, folder: Path, embodiment: Embodiment, episodes: Sequence[int] | None = None) -> None:
         self.metadata = metadata = read_metadata(folder)
         self.fps = metadata.fps
-        self.notes: list[str] = []
+        keys = metadata.camera_keys(embodiment.cameras)
+        self.notes = [f"the data set's camera '{own}' stands for '{key}'" for key, own in keys.items() if own != key]
         self._embodiment = embodiment
-        self._cameras = {key: metadata.camera(key) for key in embodiment.cameras}
+        self._cameras = {key: metadata.camera(own) for key, own in keys.items()}
         self._state = {key: metadata.state(key) for key in embodiment.state}
         self._task_column = metadata.task_column(embodiment.language_key)
         self._tasks = self._read_tasks()
         self._loaded: tuple[Path, pa.Table] | None = None
-        self.episodes = self._choose({episode.index: episode for episode in self._read_episodes()}, episodes)
+        self.episodes = self._choose(episodes)
 
     @property
     def sizes(self) -> dict[str, Size]:
@@ -90,8 +92,14 @@ class Dataset:
             for name, key in self._embodiment.actions.items()
         }
 
-    def _choose(self, listed: dict[int, Episode], wanted: Sequence[int] | None) -> list[Episode]:
-        chosen = select_episodes(listed, wanted, self.metadata.folder)
+    def _choose(self, wanted: Sequence[int] | None) -> list[Episode]:
+        meta = self.metadata.folder / "meta"
+        if self.metadata.version == 2:
+            rows = list(_lines(meta / "episodes.jsonl"))
+        else:
+            rows = [row for path in sorted(meta.glob("episodes/*/*.parquet")) for row in _records(path)]
+        listed = {row.integer("episode_index", least=0): row for row in rows}
+        chosen = [self._episode(row) for row in select_episodes(listed, wanted, self.metadata.folder)]
         absent = [episode for episode in chosen if episode.missing]
         if absent and (wanted or len(absent) == len(chosen)):
             raise InputError(f"episode {absent[0].index} is not on disk: there is no {absent[0].missing}")
@@ -103,7 +111,7 @@ class Dataset:
 
     def _read_tasks(self) -> dict[int, str]:
         meta = self.metadata.folder / "meta"
-        if self.metadata.version == 2 or not (meta / "tasks.parquet").exists():
+        if self.metadata.version == 2:
             return {row.integer("task_index", least=0): row.text("task") for row in _lines(meta / "tasks.jsonl")}
         # The text is the index of a pandas table, which is stored under one of two names.
         return {
@@ -111,26 +119,14 @@ class Dataset:
             for row in _records(meta / "tasks.parquet")
         }
 
-    def _read_episodes(self) -> Iterator[Episode]:
-        meta = self.metadata.folder / "meta"
-        if self.metadata.version == 2:
-            rows = list(_lines(meta / "episodes.jsonl"))
-        else:
-            rows = [row for path in sorted(meta.glob("episodes/*/*.parquet")) for row in _records(path)]
-        videos = {key: camera.feature for key, camera in self._cameras.items() if camera.is_video}
-        for row in rows:
-            yield Episode(
-                index=row.integer("episode_index", least=0),
-                length=row.integer("length"),
-                table=self._path("data_path", row, "data"),
-                videos={
-                    key: (
-                        self._path("video_path", row, f"videos/{feature}", video_key=feature),
-                        row.number(f"videos/{feature}/from_timestamp") if self.metadata.version == 3 else 0.0,
-                    )
-                    for key, feature in videos.items()
-                },
-            )
+    def _episode(self, row: Fields) -> Episode:
+        def video(feature: str) -> tuple[Path, float]:
+            start = row.number(f"videos/{feature}/from_timestamp") if self.metadata.version == 3 else 0.0
+            return self._path("video_path", row, f"videos/{feature}", video_key=feature), start
+
+        videos = {key: video(camera.feature) for key, camera in self._cameras.items() if camera.is_video}
+        table = self._path("data_path", row, "data")
+        return Episode(row.integer("episode_index", least=0), row.integer("length"), table, videos)
 
     def _path(self, pattern: str, episode: Fields, group: str, **names: Any) -> Path:
         info = self.metadata.info

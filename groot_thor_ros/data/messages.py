@@ -13,7 +13,6 @@ from groot_thor_ros.data.storage.blocks import UNREADABLE, Channel, decompress
 from groot_thor_ros.share import share_folder
 
 ACTION_CHUNK = "groot_thor_ros/msg/ActionChunk"
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 UNDECODABLE = (*UNREADABLE, SerdeError, ValueError)
 
 Deserializer = Callable[[bytes | memoryview], Any]
@@ -44,17 +43,12 @@ def deserializer(channel: Channel, ros1: bool) -> Deserializer:
         return layout.deserialize_ros1(data, 0, layout.cls, store)[0]
 
     def from_cdr(data: bytes | memoryview) -> Any:
-        if data[0]:
-            data = unpacked(data)
+        if data[0]:  # CDR starts with a zero, unless rosbag2 has compressed each message.
+            data = decompress(data, "zstd")
         read = layout.deserialize_cdr_le if data[1] else layout.deserialize_cdr_be
         return read(memoryview(data)[4:], 0, layout.cls, store)[0]
 
     return from_ros1 if ros1 else from_cdr
-
-
-def unpacked(data: bytes | memoryview) -> bytes | memoryview:
-    """The CDR of a message that rosbag2 may have compressed on its own."""
-    return decompress(data, "zstd") if data[:4] == ZSTD_MAGIC else data
 
 
 def nanoseconds(stamp: Any) -> int:

@@ -1,5 +1,6 @@
 """What a LeRobot data set says about itself in meta/info.json and meta/modality.json."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,13 @@ class Metadata:
             raise feature.wrong("shape", "[height, width, channels]")
         height, width = shape[1:] if shape[0] <= 4 else shape[:2]
         return Camera(name, Size(width, height), feature.text("dtype", "video") != "image")
+
+    def camera_keys(self, wanted: Sequence[str]) -> dict[str, str]:
+        """The data set's key for each of the checkpoint's. Other names pair up in order, as in NVIDIA's loader."""
+        own = list(self.modality.section("video", {}))
+        if len(own) == len(wanted) and all(key == at or key not in own for key, at in zip(wanted, own, strict=True)):
+            return dict(zip(wanted, own, strict=True))
+        return {key: key for key in wanted}
 
     def state(self, key: str) -> Part:
         return self._part("state", key, "observation.state")

@@ -13,7 +13,7 @@ class Moments:
 
     def __init__(self, inputs: Inputs, observer: Observer) -> None:
         self._inputs, self._observer = inputs, observer
-        self.obstacle = "it has no messages on the robot's topics"
+        self.obstacle = "the instruction is empty"
         """Why the latest moment that was left out would not do."""
 
     def count(self) -> int:
@@ -37,8 +37,9 @@ class Moments:
                 observer.receive(message.topic, message.value, message.time)
             if not 0 < due - message.time <= step:
                 due = (due if 0 <= message.time - due < step else message.time) + step
-                problem = observer.problem(message.time)
-                if problem or not inputs.instruction:
-                    self.obstacle = problem.message if problem else "the instruction is empty"
+                if not inputs.instruction:
+                    continue
+                if problem := observer.problem(message.time):
+                    self.obstacle = problem.message
                 else:
                     yield message.time

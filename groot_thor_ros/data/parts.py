@@ -49,7 +49,6 @@ class Part:
         name = _NAME.fullmatch(path.name)
         if not name:
             raise InputError(f"{path} is no bag: expected a folder, or a .mcap, .db3 or .bag file")
-        refuse_lfs_pointer(path)
         self.path, self.series = path, (path.parent, name["base"], name["format"])
         self._scratch = scratch if name["packed"] else None
         try:
@@ -61,8 +60,10 @@ class Part:
         return self._scratch.expand(self.path) if self._scratch else self.path
 
     def continues(self, other: "Part") -> bool:
-        described = (self.path.parent / "metadata.yaml").exists()
-        follows = described or not self.file.end or abs(self.file.start - other.file.end) <= _SPLIT_GAP
+        """rosbag2 names its files after their folder. Others, such as take_1.bag, must follow on in time."""
+        folder, base, _ = self.series
+        one_bag = not self.file.ros1 and ((folder / "metadata.yaml").exists() or base == folder.resolve().name)
+        follows = one_bag or not self.file.end or abs(self.file.start - other.file.end) <= _SPLIT_GAP
         return self.series == other.series and follows
 
 
@@ -71,6 +72,7 @@ def find_parts(path: Path, scratch: Scratch, notes: list[str]) -> list[list[Part
     if not path.exists():
         raise InputError(f"there is no recording {path}")
     if path.is_file() and path.name != "metadata.yaml":
+        refuse_lfs_pointer(path)
         return [[Part(path, scratch)]]
     folder = path if path.is_dir() else path.parent
     files = _bag_files(folder, notes) or [
@@ -80,12 +82,13 @@ def find_parts(path: Path, scratch: Scratch, notes: list[str]) -> list[list[Part
         raise InputError(f"{folder} is no recording: it holds no .mcap, .db3 or .bag file, and no meta/info.json")
     bags: list[list[Part]] = []
     for file in files:
+        refuse_lfs_pointer(file)
         try:
             part = Part(file, scratch)
         except InputError as error:
-            if not bags or not _never_written(file):
+            if not bags:
                 raise
-            notes.append(f"the recording was cut short as its last file was opened: {error}")
+            notes.append(f"left out a file that is cut short or damaged: {error}")
             continue
         if bags and part.continues(bags[-1][-1]):
             bags[-1].append(part)
@@ -109,8 +112,3 @@ def _bag_files(folder: Path, notes: list[str]) -> list[Path]:
             notes.append(f"{folder} lacks {', '.join(missing)}, which its metadata.yaml lists")
     # `ros2 bag play` leaves the expanded files beside the compressed ones.
     return [path for path in files if path.suffix != ".zstd" or not path.with_suffix("").exists()]
-
-
-def _never_written(path: Path) -> bool:
-    with path.open("rb") as file:
-        return not any(file.read(16))

@@ -45,7 +45,8 @@ def _survey(
 ) -> tuple[list[int], list[int]]:
     """The time stamps of at least `count` frames from `start`, and of the key frames that they need."""
     assert stream.time_base
-    first = round((start - 1e-3) / stream.time_base) if start else -(2**62)  # `start` was stored as a float.
+    half_frame = 0.5 / (stream.average_rate or 500)  # `start` is a sum of rounded durations.
+    first = round((start - half_frame) / stream.time_base) if start else -(2**62)
     if start:
         container.seek(first, stream=stream)
     times: list[int] = []

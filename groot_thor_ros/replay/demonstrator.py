@@ -11,7 +11,7 @@ from groot_thor_ros.control.rotations import CONVENTIONS, rpy_to_matrix
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.poses import matrix_to_rotvec, quaternion_to_matrix
 from groot_thor_ros.core.types import Array
-from groot_thor_ros.data.bag import Bag, absolute
+from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
 from groot_thor_ros.replay.evaluation import Evaluation, Prediction
 from groot_thor_ros.replay.tracks import POSE, Track
@@ -47,8 +47,6 @@ class Demonstrator:
             elif prefer == "commands" and output.type not in GRIPPER_TYPES:
                 bag.require({output.topic: MESSAGE_TYPES[output.type]})
                 raise InputError(f"{bag.path} has no commands on {output.topic}")
-            else:
-                evaluation.results.note(f"nothing recorded tells what output '{output.name}' should have done")
 
     def expect(self, prediction: Prediction) -> None:
         self._waiting.append(prediction)
@@ -80,8 +78,7 @@ class Demonstrator:
             track.forget(min(now - _KEPT, int(waiting[0].times[0]) if waiting else now))
 
     def _commands(self, output: Output) -> _Source | None:
-        recorded = self._bag.types.get(absolute(output.topic)) == MESSAGE_TYPES[output.type]
-        if not recorded or not any(True for _ in self._bag.records([output.topic])):
+        if self._bag.type_of(output.topic) != MESSAGE_TYPES[output.type] or not self._bag.has_messages(output.topic):
             return None
         track = self.tracks[output.topic] = Track(output.type, measured=False, names=output.joints)
         self._evaluation.results.recorded[output.name] = f"commands on {output.topic}"
@@ -92,7 +89,7 @@ class Demonstrator:
         robot, joints = self._robot, set(output.joints)
         topics = [output.pose.topic] if output.pose else [robot.feedback[j] for j in joints & set(robot.feedback)]
         topics += [state.topic for state in robot.state.values() if joints & set(state.joints)]
-        topics = sorted({topic for topic in topics if absolute(topic) in self._bag.types})
+        topics = sorted({topic for topic in topics if self._bag.type_of(topic) == MESSAGE_TYPES[robot.inputs[topic]]})
         if not topics:
             return None
         for topic in topics:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix
 from groot_thor_ros.replay.output_bag import OutputBag
 from groot_thor_ros.replay.results import Episode, Results
-from groot_thor_ros.replay.statistics import Difference
+from groot_thor_ros.replay.statistics import Difference, Moment
 
 OTHER_SEED = 2**32
 """Added to a seed, it gives one that no chunk of the run uses."""
@@ -60,7 +60,7 @@ class Evaluation:
     def infer(self, episode: Episode, query: Query) -> tuple[Actions, Prediction]:
         results, moment = self.results, episode.moment(query.stamp)
         start = time.perf_counter()
-        actions = self.policy.act(query.observation, seed=query.seed, prefix=query.prefix)
+        actions = _ask(self.policy, query, query.seed, moment)
         milliseconds = (time.perf_counter() - start) * 1e3
         results.latency.add(np.array([[milliseconds]]))
         episode.plot("latency", moment.time, milliseconds)
@@ -73,7 +73,7 @@ class Evaluation:
         rows, other = self._joints.rows(actions), None
         if self._other:
             other, reseeded = (
-                self._joints.rows(self._other.act(query.observation, seed=seed, prefix=query.prefix))
+                self._joints.rows(_ask(self._other, query, seed, moment))
                 for seed in (query.seed, query.seed + OTHER_SEED)
             )
             other = self._joints.spelled_like(other, rows)
@@ -121,6 +121,14 @@ class Evaluation:
             results.worst_picture = sizes.max(), moment, query.observation
 
 
+def _ask(policy: Policy, query: Query, seed: int, moment: Moment) -> Actions:
+    try:
+        return policy.act(query.observation, seed=seed, prefix=query.prefix)
+    except (InputError, BackendError) as error:
+        kind = InputError if isinstance(error, InputError) else BackendError
+        raise kind(f"at {moment.time:.2f} s of episode {moment.episode}: {error}") from None
+
+
 def _check_comparable(policy: Policy, other: Policy) -> None:
     def traits(each: Policy) -> dict[str, object]:
         embodiment = each.embodiment
@@ -130,9 +138,13 @@ def _check_comparable(policy: Policy, other: Policy) -> None:
             "actions": {name: key.width for name, key in embodiment.actions.items()},
             "history": (embodiment.frame_offsets, embodiment.state_offsets),
             "action steps": embodiment.action_offsets,
-            "noise shape": each.noise_shape,
         }
 
+    if not (policy.supports_prefix and other.supports_prefix):  # Only NVIDIA's server lacks it, and seeds with it.
+        raise InputError("--against needs the same noise, and a server other than `groot_thor serve` takes no seed")
+    shapes = {each.noise_shape for each in (policy, other) if hasattr(each, "noise_shape")}
+    if len(shapes) > 1:
+        raise InputError(f"--against: the two policies draw noise of different shapes, {sorted(shapes)}")
     for (name, ours), theirs in zip(traits(policy).items(), traits(other).values(), strict=True):
         if ours != theirs:
             raise InputError(f"--against: the two policies differ in their {name}: {ours} and {theirs}")

@@ -1,7 +1,7 @@
 """The inferences of a live run, done again from the ActionChunk messages in its bag."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Follower:
         self._missed = 0
         self.obstacle = f"the frames of the chunks on {topic} were not recorded"
 
-    def play(self, episode: Episode, demonstrator: Demonstrator) -> Iterator[Message]:
+    def play(self, episode: Episode, demonstrator: Demonstrator) -> Generator[Message, None, None]:
         """Yields each message once it has been dealt with."""
         self._episode, self._demonstrator = episode, demonstrator
         cameras, chunks = self._robot.cameras, self._bag.messages([self._topic])

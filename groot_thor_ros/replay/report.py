@@ -11,7 +11,6 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from groot_thor_ros.core.images import ImageSettings
 from groot_thor_ros.core.types import Array, Observation, Size
-from groot_thor_ros.model.pixels import apply_steps
 from groot_thor_ros.replay import charts, wording
 from groot_thor_ros.replay.results import COMPARISONS, Episode, Results
 from groot_thor_ros.replay.statistics import Moment
@@ -29,7 +28,9 @@ class Picture(NamedTuple):
     """Each one's camera, size and data URL."""
 
 
-def write_report(path: Path, results: Results, summary: dict[str, Any], images: ImageSettings) -> None:
+def write_report(path: Path, results: Results, summary: dict[str, Any], images: ImageSettings | None) -> None:
+    """`images` is None for a server, which keeps its settings to itself."""
+
     def picture(title: str, moment: Moment, observation: Observation) -> Picture:
         when = wording.when(summary, moment._asdict())
         return Picture(title + when, observation.instruction, list(_frames(observation, images)))
@@ -48,6 +49,7 @@ def write_report(path: Path, results: Results, summary: dict[str, Any], images: 
         verdict=wording.verdict(summary),
         sections=wording.sections(summary),
         pictures=pictures,
+        prepared=images is not None,
         episodes=[(each, *_charts(each, results.joints.names)) for each in results.episodes if each.plotted],
         legend=_LEGEND,
         frame=charts,
@@ -56,12 +58,18 @@ def write_report(path: Path, results: Results, summary: dict[str, Any], images: 
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _frames(observation: Observation, images: ImageSettings) -> Iterator[tuple[str, Size, str]]:
+def _frames(observation: Observation, images: ImageSettings | None) -> Iterator[tuple[str, Size, str]]:
     for camera, history in observation.images.items():
         for age, frame in zip(range(len(history) - 1, -1, -1), history, strict=True):
-            seen = apply_steps(np.ascontiguousarray(frame), images.steps(Size.of(frame)))
+            seen = _prepared(frame, images) if images else frame
             data = base64.b64encode(cv2.imencode(".png", seen[..., ::-1])[1].tobytes()).decode()
             yield camera + ", earlier" * bool(age), Size.of(seen), f"data:image/png;base64,{data}"
+
+
+def _prepared(frame: Array, images: ImageSettings) -> Array:
+    from groot_thor_ros.model.pixels import apply_steps
+
+    return apply_steps(np.ascontiguousarray(frame), images.steps(Size.of(frame)))
 
 
 def _charts(episode: Episode, joints: tuple[str, ...]) -> tuple[list[charts.Chart], list[charts.Chart]]:

@@ -8,13 +8,13 @@ from typing import Any
 
 from groot_thor_ros.control.fit import check_fit
 from groot_thor_ros.control.robot import Robot
-from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.server import is_server
 from groot_thor_ros.data.bag import open_bags
 from groot_thor_ros.data.metadata import is_dataset
-from groot_thor_ros.load import load_policy
+from groot_thor_ros.load import load_policy, open_embodiment
 from groot_thor_ros.replay.evaluation import Evaluation
 from groot_thor_ros.replay.output_bag import open_output_bag
 from groot_thor_ros.replay.results import Results
@@ -43,7 +43,8 @@ class Replay:
 
     def run(self, load: Callable[..., Policy] = load_policy) -> tuple[Results, dict[str, Any]]:
         """The results and their summary. What can be checked without the weights is checked first."""
-        embodiment = open_checkpoint(self.policy.source).embodiment(self.policy.options.get("embodiment"))
+        identity = {name: self.policy.options.get(name) for name in ("embodiment", "server")}
+        embodiment = open_embodiment(self.policy.source, **identity)
         if self.robot:
             check_fit(self.robot, embodiment)
         if (steps := self.settings.tuning.execution_horizon) > embodiment.horizon:
@@ -55,7 +56,8 @@ class Replay:
             description: dict[str, Any] = {"recording": str(self.recording), "embodiment": embodiment.tag}
 
             def start(role: str, choice: PolicyChoice) -> Policy:
-                policy = stack.enter_context(load(choice.source, **choice.options | {"embodiment": embodiment.tag}))
+                tag = choice.options.get("embodiment") or (embodiment.tag if role == "other_policy" else None)
+                policy = stack.enter_context(load(choice.source, **choice.options | {"embodiment": tag}))
                 policy.warm_up(source.sizes)
                 backend = policy.backend
                 description[role] = {"source": choice.source, "backend": backend.name, "precision": backend.precision}
@@ -69,13 +71,15 @@ class Replay:
             output = stack.enter_context(open_output_bag(self.output_bag)) if self.output_bag else None
             with progress_bar() as progress:
                 source.play(Evaluation(results, policy, other, horizon, output), progress)
+        if unscored := [name for name, count in zip(joints.names, results.errors.count, strict=True) if not count]:
+            results.note(f"the recording has no commands or states to compare with for {', '.join(unscored)}")
         summary = results.summary()
         if self.max_error is not None:
             summary["check"] = _check(summary, results.gated, self.max_error)
         if self.report:
             from groot_thor_ros.replay.report import write_report
 
-            write_report(self.report, results, summary, policy.spec.images)
+            write_report(self.report, results, summary, None if is_server(self.policy.source) else policy.spec.images)
         return results, summary
 
     def _open(self, embodiment: Embodiment, stack: ExitStack, notes: list[str]) -> BagSource | DatasetSource:

@@ -1,6 +1,7 @@
 """The two kinds of recording, each played into an evaluation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -48,10 +49,11 @@ class BagSource:
     def __init__(self, bags: Sequence[Bag], robot: Robot, settings: Settings) -> None:
         self._robot, self._settings = robot, settings
         self.sizes = robot.sizes
+        self._failure: list[str] = []
         self._plans: list[tuple[Bag, Inputs | str]] = []
         for bag in bags:
             topic = None if settings.fresh else node_topic(bag, "action_chunk", ACTION_CHUNK)
-            if topic and any(True for _ in bag.records([topic])):
+            if topic and bag.has_messages(topic):
                 require_inputs(bag, {camera.topic: camera.type for camera in robot.cameras.values()})
                 self._plans.append((bag, topic))
             else:
@@ -64,38 +66,45 @@ class BagSource:
         return self._settings.tuning.execution_horizon or embodiment.horizon
 
     def play(self, evaluation: Evaluation, progress: Progress) -> None:
+        steps, results = self._settings.steps, evaluation.results
+        most = steps / self._robot.dataset_fps if steps else np.inf
+        lengths = [min(bag.seconds, most) for bag, _ in self._plans]
+        total, done = sum(lengths) or 1, 0.0
+        for (bag, plan), length in zip(self._plans, lengths, strict=True):
+            for seconds in self._play_bag(bag, plan, evaluation, most):
+                progress((done + seconds) / total)
+            done += length
+        if not results.inferences:
+            raise InputError("; ".join(self._failure))
+
+    def _play_bag(self, bag: Bag, plan: Inputs | str, evaluation: Evaluation, most: float) -> Iterator[float]:
+        """Yields the seconds played, up to `most`. `plan` is the inputs to tick on, or the topic of a run's chunks."""
         robot, settings, results = self._robot, self._settings, evaluation.results
-        most = settings.steps / robot.dataset_fps if settings.steps else np.inf
-        total, done, obstacle = sum(min(bag.seconds, most) for bag, _ in self._plans) or 1, 0.0, ""
-        for bag, plan in self._plans:
-            driver: Follower | Ticker
-            if isinstance(plan, str):
-                driver = Follower(bag, plan, robot, evaluation)
-            else:
-                driver = Ticker(plan, robot, settings.tuning, settings.latency, evaluation)
-            demonstrator = Demonstrator(bag, robot, evaluation, settings.recorded)
-            episode = results.start_episode(bag.index, str(bag.path), bag.origin)
-            counts = {camera.topic: FrameCount() for camera in robot.cameras.values()}
-            now = 0
-            for message in driver.play(episode, demonstrator):
+        driver: Follower | Ticker
+        if isinstance(plan, str):
+            driver = Follower(bag, plan, robot, evaluation)
+        else:
+            driver = Ticker(plan, robot, settings.tuning, settings.latency, evaluation)
+        demonstrator = Demonstrator(bag, robot, evaluation, settings.recorded)
+        episode = results.start_episode(bag.index, str(bag.path), bag.origin)
+        counts, now = {camera.topic: FrameCount() for camera in robot.cameras.values()}, 0
+        with closing(driver.play(episode, demonstrator)) as messages:
+            for message in messages:
                 demonstrator.receive(message)
                 now = message.time
                 if message.topic in counts:
                     if (seconds := (message.logged - bag.start) / SECOND) >= most:
                         break
                     counts[message.topic].add(header_stamp(message.value) or now)
-                    progress((done + seconds) / total)
-            demonstrator.score(now, everything=True)
-            for key, camera in robot.cameras.items():
-                results.frames[key] += counts[camera.topic].received
-                results.dropped_frames[key] += counts[camera.topic].dropped
-            results.note(*bag.notes)
-            if not episode.inferences:
-                obstacle = f"{bag.path} gives no observation to act on: {driver.obstacle}"
-                results.note(obstacle)
-            done += min(bag.seconds, most)
-        if not results.inferences:
-            raise InputError("; ".join([obstacle, *self._plans[-1][0].notes]))
+                    yield seconds
+        demonstrator.score(now, everything=True)
+        for key, camera in robot.cameras.items():
+            results.frames[key] += counts[camera.topic].received
+            results.dropped_frames[key] += counts[camera.topic].dropped
+        results.note(*bag.notes)
+        if not episode.inferences:
+            self._failure = [f"{bag.path} gives no observation to act on: {driver.obstacle}", *bag.notes]
+            results.note(*self._failure)
 
 
 class DatasetSource:

@@ -1,6 +1,6 @@
 """The node's loop, driven by a bag's clock instead of timers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 
@@ -45,10 +45,17 @@ class Ticker:
         self._next = self._now = 0
         self._answer: tuple[int, Job, Actions] | None = None
         self._faulted: Cause | None = None
-        self.obstacle = "the recording is shorter than a tick"
-        """Why the latest tick started no inference."""
+        self._first_fault: Problem | None = None
+        self._last_wait: Problem | None = None
 
-    def play(self, episode: Episode, demonstrator: Demonstrator) -> Iterator[Message]:
+    @property
+    def obstacle(self) -> str:
+        """What kept the loop from inferring."""
+        if problem := self._first_fault or self._last_wait:
+            return problem.message
+        return "it ends before the first tick" if self._inputs.instruction else "the instruction is empty"
+
+    def play(self, episode: Episode, demonstrator: Demonstrator) -> Generator[Message, None, None]:
         """Yields each message once it has been dealt with."""
         self._episode, self._demonstrator = episode, demonstrator
         loop, inputs, instruction = self._loop, self._inputs, ""
@@ -96,9 +103,10 @@ class Ticker:
         loop = self._loop
         if job := loop.tick(now):
             self._start(job, now)
-        if loop.problem and (loop.problem.cause is not Cause.NO_INSTRUCTION or not self._results.faults):
-            self.obstacle = loop.problem.message
-        if loop.state is Phase.FAULT and loop.problem:
+        if loop.state is Phase.WAITING:
+            self._last_wait = loop.problem
+        elif loop.state is Phase.FAULT and loop.problem:
+            self._first_fault = self._first_fault or loop.problem
             first = Fault(self._episode.moment(now), loop.problem.message)
             # A cause that lasts is one stop, however often the reset runs into it.
             self._results.faults.setdefault(loop.problem.cause, first).count += loop.problem.cause != self._faulted

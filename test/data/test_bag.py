@@ -167,6 +167,14 @@ def test_a_bag_written_topic_by_topic_is_read_in_the_order_of_time(tmp_path):
     ]
 
 
+def test_a_relative_name_finds_its_topic_in_any_one_namespace(tmp_path):
+    with bag_writer(tmp_path / "bag") as bag:
+        for topic in ("/left/joint_states", "/right/joint_states", "/left/gripper"):
+            bag.write(topic, START, bag.joints(START, motion(0)))
+    with open_bags(tmp_path / "bag") as (bag,):
+        assert [each.topic for each in bag.messages(["gripper", "joint_states", "/left"])] == ["gripper"]
+
+
 def test_padding_is_accepted_and_a_corrupt_message_is_noted(tmp_path):
     kind = "sensor_msgs/msg/JointState"
     with bag_writer(tmp_path / "bag") as bag:

@@ -99,6 +99,14 @@ def rewrite(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+def test_cameras_of_other_names_pair_up_in_order_unless_that_would_swap_one(folder, arm):
+    rewrite(folder / "meta/modality.json", '"wrist":', '"hand":')
+    assert Dataset(folder, arm).notes == ["the data set's camera 'hand' stands for 'wrist'"]
+    rewrite(folder / "meta/modality.json", '"front":', '"wrist":')
+    with pytest.raises(InputError, match="lacks 'front'"):
+        Dataset(folder, arm)
+
+
 def with_nan(path):
     table = pq.read_table(path)
     rows = table["action"].to_pylist()
@@ -117,10 +125,14 @@ def with_nan(path):
         (TABLE, lambda path: pq.write_table(pq.read_table(path).slice(3), path), "17 of episode 1's 20 frames"),
         (TABLE, with_nan, "action 'single_arm' is not finite at frame 3"),
         ("meta/modality.json", lambda path: path.unlink(), "no meta/modality.json"),
-        ("meta/modality.json", lambda path: rewrite(path, '"wrist":', '"wirst":'), "lacks 'wrist'.*wirst"),
+        ("meta/modality.json", lambda path: rewrite(path, '"gripper"', '"griper"'), "lacks 'gripper'.*griper"),
         ("meta/modality.json", lambda path: rewrite(path, '"end": 5', '"end": 4'), "4 values.*5 in the policy"),
         ("meta/info.json", lambda path: rewrite(path, "v2.0", "v1.6"), "must be v2.x or v3.x"),
-        ("meta/info.json", lambda path: rewrite(path, "{episode_chunk", "{chunk"), "data_path must be"),
+        (
+            "meta/info.json",
+            lambda path: rewrite(path, "{episode_chunk", "{chunk"),
+            "_path must be a path with no other fields",
+        ),
         ("meta/tasks.jsonl", lambda path: rewrite(path, ": 1,", ": 5,"), "task_index is 1, which is not in"),
         ("meta/episodes.jsonl", lambda path: rewrite(path, "20}", "20"), "line 2: not valid JSON"),
     ],
@@ -156,6 +168,7 @@ def test_metadata_of_published_data_sets(shared):
     )
     assert (so101.fps, so101.camera("wrist").size, so101.action("gripper").names) == (30, (640, 480), ("gripper.pos",))
     assert libero.state("gripper").names == ("gripper", "gripper")
+    assert droid.camera_keys(["exterior_image_1_left", "wrist_image_left"])["wrist_image_left"] == "wrist_left"
     assert (droid.camera("wrist_left").size, droid.state("eef_9d").names) == ((320, 180), None)
 
 

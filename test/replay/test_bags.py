@@ -208,12 +208,16 @@ def rename_jaw(topic, seconds, message):
     ("options", "words", "cause"),
     [
         (without(FRONT), [], f"lacks {FRONT}. It has: /groot_policy/instruction (String), /joint_states (JointState)"),
-        ({"edit": rename_jaw}, [], "joint 'jaw' on /joint_states has not been published yet; did you mean 'jaws'?"),
+        (
+            {"edit": rename_jaw, "instructions": {0: "go", 0.1: ""}},
+            [],
+            "joint 'jaw' on /joint_states has not been published yet; did you mean 'jaws'?",
+        ),
         ({"instructions": {}}, [], "no /groot_policy/instruction topic: give --instruction"),
         ({"instructions": {0: " "}}, [], "the instruction is empty"),
         ({"encoding": "jpeg"}, [], "holds sensor_msgs/msg/CompressedImage, but the robot file expects"),
         ({"size": (48, 48)}, [], "expected the shape of 64x48, given 48x48"),
-        ({}, ["--instruction", "pick " * 5000], "instruction"),
+        ({}, ["--instruction", "pick " * 5000], "the instruction has 24999 characters"),
         ({}, ["--recorded", "commands"], f"lacks {COMMANDS}"),
         ({}, ["--episodes", "0-3"], "no episode 1"),
         ({}, ["--episodes", "3-1"], "expected episodes such as"),

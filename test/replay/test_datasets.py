@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pytest
 from support.recordings import JOINTS, TASKS, motion, picture, write_bag, write_dataset, write_robot
+from support.servers import serving
 
 from groot_thor_ros import Observation, load_policy
 from groot_thor_ros.core.checkpoint import open_checkpoint
@@ -55,6 +56,14 @@ def test_policies_of_different_kinds_are_not_compared(command, dataset, robot, t
     other = write_checkpoint(tmp_path, robots={"new_embodiment": Robot(("front", "wrist"), keys, keys, horizon=8)})
     status, _, err = command(dataset, "--robot", robot, "--against", other)
     assert status == 2 and "differ in their action steps" in err
+
+
+def test_a_served_policy_gives_the_same_numbers(replay, dataset, robot, tiny_checkpoint, tmp_path):
+    with serving(load_policy(tiny_checkpoint, embodiment="new_embodiment")) as address:
+        words = ["--policy", address, "--against", tiny_checkpoint, "--episodes", 2, "--report", tmp_path]
+        result = replay(dataset, "--robot", robot, *words)
+    assert (result["policy"]["backend"], result["against"]["worst"]) == ("remote", 0)
+    assert "front, 64x48" in Page(tmp_path / "index.html").text
 
 
 def test_a_published_data_set(replay, shared, tmp_path):

@@ -27,7 +27,8 @@ class McapFile(BagFile):
             summary = 0 if self.cut_short else int.from_bytes(tail[9:17], "little")
             if 0 < summary < size:
                 self._add_unindexed(file, self._walk(file, summary, size, trust_chunks=False))
-            self._add_unindexed(file, self._walk(file, len(_MAGIC), size, trust_chunks=bool(self.channels)))
+            summarised = bool(self.channels and self._schemas)
+            self._add_unindexed(file, self._walk(file, len(_MAGIC), size, trust_chunks=summarised))
 
     def _walk(self, file: BinaryIO, at: int, size: int, trust_chunks: bool) -> Iterator[tuple[int, int]]:
         """The records that have to be read. Once the channels are known, a chunk's heading is enough."""

@@ -18,6 +18,10 @@ from groot_thor_ros.data.storage.blocks import (
     read_span,
 )
 
+_TEXTS = "typeof(name) = 'text' AND typeof(type) = 'text'"
+_WHOLE = "typeof(timestamp) = 'integer' AND typeof(data) = 'blob'"
+"""SQLite lets a damaged row hold anything in any column."""
+_DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)  # The second where an error quotes garbled bytes.
 _TABLE_LEAF = b"\x0d"
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8, 8: 0, 9: 0}
 """By serial type. Types 8 and 9 are the constants 0 and 1."""
@@ -29,11 +33,11 @@ class SqliteFile(BagFile):
             yield from super().records(path, channels)
             return
         wanted = ",".join("?" * len(channels))
-        query = f"SELECT timestamp, topic_id, data FROM messages WHERE topic_id IN ({wanted}) ORDER BY timestamp"
+        query = f"SELECT timestamp, topic_id, data FROM messages WHERE topic_id IN ({wanted}) AND {_WHOLE} ORDER BY 1"
         with closing(_connect(path)) as database:
             try:
                 yield from database.execute(query, tuple(channels))
-            except sqlite3.DatabaseError as error:
+            except _DAMAGE as error:
                 raise InputError(f"{path} is damaged: {error}") from None
 
     def _survey(self, path: Path) -> None:
@@ -44,18 +48,18 @@ class SqliteFile(BagFile):
                     self._read_channels(database)
                     # Through the table and through its index, so that damage to either shows now.
                     database.execute("SELECT count(timestamp) FROM messages").fetchone()
-                    times = "SELECT min(timestamp), max(timestamp) FROM messages NOT INDEXED"
+                    times = f"SELECT min(timestamp), max(timestamp) FROM messages NOT INDEXED WHERE {_WHOLE}"
                     start, end = database.execute(times).fetchone()
                     self.start, self.end = (self.start, self.end) if start is None else (start, end)
-            except sqlite3.DatabaseError:
+            except _DAMAGE:
                 self._survey_pages(path, file)
 
     def _read_channels(self, database: sqlite3.Connection) -> None:
-        topics = database.execute("SELECT id, name, type FROM topics").fetchall()
+        topics = database.execute(f"SELECT id, name, type FROM topics WHERE {_TEXTS}").fetchall()
         definitions = "SELECT topic_type, encoded_message_definition FROM message_definitions WHERE encoding='ros2msg'"
         try:
             texts = dict(database.execute(definitions))
-        except sqlite3.DatabaseError:  # Before Iron, bags held no definitions.
+        except _DAMAGE:  # Before Iron, bags held no definitions.
             texts = {}
         self.channels = {key: Channel(name, kind, texts.get(kind, "")) for key, name, kind in topics}
 
@@ -66,7 +70,7 @@ class SqliteFile(BagFile):
             with closing(_connect(path)) as database:
                 database.execute("PRAGMA writable_schema = ON")  # Tolerates a file shorter than its header says.
                 self._read_channels(database)
-        except sqlite3.DatabaseError as error:
+        except _DAMAGE as error:
             raise InputError(f"its list of topics cannot be read: {error}") from None
         page_size, reserved = struct.unpack(">H2xB", read_span(file, 16, 21))
         self._page_size = 65536 if page_size == 1 else page_size
