@@ -6,6 +6,10 @@ import numpy as np
 
 from groot_thor_ros.core.types import Array
 
+# Small products with these cost a tenth of numpy's `sum` and `cross`, and poses are decoded in every call.
+_SUM = np.ones((3, 1))
+_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(9, 3)
+
 
 class PoseFormat(Enum):
     XYZ_ROT6D = 9
@@ -28,21 +32,23 @@ class PoseFormat(Enum):
 
     def absolute(self, poses: Array, reference: Array) -> Array:
         """Poses [n, width] given in the frame of `reference`, moved into the frame it is given in."""
-        positions, rotations = self.split(np.vstack([reference, poses]))
+        positions, rotations = self.split(np.concatenate([reference[None], poses]))
         return self.join(positions[0] + positions[1:] @ rotations[0].T, rotations[0] @ rotations[1:])
 
     def relative(self, poses: Array, reference: Array) -> Array:
         """The inverse of `absolute`."""
-        positions, rotations = self.split(np.vstack([reference, poses]))
+        positions, rotations = self.split(np.concatenate([reference[None], poses]))
         return self.join((positions[1:] - positions[0]) @ rotations[0], rotations[0].T @ rotations[1:])
 
 
 def rot6d_to_matrix(rows: Array) -> Array:
     """Gram-Schmidt. Rows that span no plane give NaN, which callers report."""
+    matrices = np.empty((*rows.shape[:-1], 3, 3))
     with np.errstate(invalid="ignore", divide="ignore"):
-        first = _unit(rows[..., :3])
-        second = _unit(rows[..., 3:] - (first * rows[..., 3:]).sum(-1, keepdims=True) * first)
-    return np.stack([first, second, np.cross(first, second)], axis=-2)
+        matrices[..., 0, :] = first = _unit(rows[..., :3])
+        matrices[..., 1, :] = second = _unit(rows[..., 3:] - (first * rows[..., 3:]) @ _SUM * first)
+    matrices[..., 2, :] = (first[..., :, None] * second[..., None, :]).reshape(*first.shape[:-1], 9) @ _CROSS
+    return matrices
 
 
 def matrix_to_rot6d(matrices: Array) -> Array:

@@ -59,16 +59,17 @@ class GraphBackend:
         self._setups: dict[tuple[Size, ...], dict[int, Call]] = {}
 
     def run(self, request: Request) -> Array:
-        with torch.cuda.stream(self.stream):
-            call = self.call(request)
-            call.staging.write(request)
-            call.instruct(request.tokens)
-            call.graph.replay()
-            self.stream.synchronize()
+        call = self.call(request)
+        call.staging.write(request)
+        call.instruct(request.tokens)
+        call.graph.replay()
+        torch.cuda.current_stream(self.device).synchronize()
         return call.action.copy()
 
     def call(self, request: Request) -> Call:
-        calls = self._setups.get(request.sizes) or self._capture(request)
+        if (calls := self._setups.get(request.sizes)) is None:
+            with torch.cuda.stream(self.stream):
+                calls = self._capture(request)
         return calls[capacity_for(request.tokens, self._capacities)]
 
     def close(self) -> None:

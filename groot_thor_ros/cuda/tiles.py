@@ -33,6 +33,8 @@ class Tile(NamedTuple):
     width: int
     parts: int
     warps: int
+    bulk: bool = False
+    """Operands come through the tensor copy engine."""
 
     @property
     def block_n(self) -> int:
@@ -41,20 +43,14 @@ class Tile(NamedTuple):
     def programs(self, problem: Problem) -> int:
         return ceil(problem.rows / self.rows) * ceil(problem.outputs / self.width) * self.parts
 
+    def pipeline(self, share: float, problem: Problem, gpu: Gpu) -> tuple[int, int]:
+        """Inputs in one stage, and the number of stages, within a share of shared memory; 0 for the usual one.
 
-class Pipe(NamedTuple):
-    """How operands reach shared memory."""
-
-    share: float
-    """Of a multiprocessor's shared memory; 0 lets the tile decide. What is left lets the next kernel move in."""
-    bulk: bool
-    """Through the tensor copy engine."""
-
-    def depth(self, tile: Tile, problem: Problem, gpu: Gpu) -> tuple[int, int]:
-        """Inputs in one stage, and the number of stages."""
-        share, rows = self.share, tile.rows + tile.block_n
+        What the share leaves lets a second program, or the next kernel, move in.
+        """
+        rows = self.rows + self.block_n
         if not share:
-            paired = tile.programs(problem) > gpu.processors and tile.rows * tile.block_n <= 128 * 128
+            paired = self.programs(problem) > gpu.processors and self.rows * self.block_n <= 128 * 128
             share = 0.48 if paired else 0.67 if problem.rows <= 64 else 0.99
         # Without asynchronous products a stage passes through registers, where a long one does not fit.
         line, memory = LINE if 90 <= gpu.capability < 120 else LINE // 2, int(share * gpu.shared_bytes)
@@ -68,10 +64,12 @@ def options(problem: Problem, gpu: Gpu) -> Options:
     hopper = gpu.capability >= 90 and problem.inputs * problem.item_bytes % 16 == 0
     few_rows = problem.rows <= 64
     ranked = sorted(_tiles(problem), key=lambda tile: _cost(tile, problem, gpu))
-    bulk = [not few_rows, few_rows] if hopper else [False]
+    tiles = [tile for tile in ranked if tile.parts == ranked[0].parts][:TIMED_TILES]
+    tiles = [tile for tile in tiles if _cost(tile, problem, gpu) < 1.7 * _cost(tiles[0], problem, gpu)]
+    engines = [not few_rows, few_rows] if hopper else [False]
     offered: Options = {
-        "tile": [tile for tile in ranked if tile.parts == ranked[0].parts][:TIMED_TILES],
-        "pipe": [Pipe(share, engine) for share in (0, 0.32, 0.48, 0.67, 0.99) for engine in bulk],
+        "tile": [tile._replace(bulk=bulk) for bulk in engines for tile in tiles],
+        "memory": [0, 0.48, 0.67, 0.99],
         "prefetch": ([1.0, 0.5, 0.25, 0.0] if few_rows else [0.25, 0.0, 0.5, 1.0]) if hopper else [0.0],
     }
     small = problem.outputs * problem.inputs < _WORTH_TUNING
@@ -96,5 +94,5 @@ def _cost(tile: Tile, problem: Problem, gpu: Gpu) -> float:
     loading = (min(tile.rows, problem.rows) + tile.block_n) * line / 180e3
     multiplying = tile.rows * tile.block_n * line / 80e6
     storing = tile.rows * tile.block_n / 11e3
-    adding = tile.parts * problem.rows * problem.outputs / gpu.processors / 10e3
+    adding = tile.parts * problem.rows * problem.outputs / gpu.processors / 13e3
     return ceil(tile.programs(problem) / gpu.processors) * (0.26 + loading + multiplying + storing) + adding

@@ -32,7 +32,6 @@ class Tuner:
         self._launcher = launcher
         name = re.sub(r"[^\w.]+", "-", f"{launcher.gpu.name} {precision} triton {triton.__version__} {__version__}")
         self._path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / f"groot_thor/{name}.json"
-        self.on_timing: Callable[[Site, str, Any, float], None] = lambda *_: None
 
     def tune(self, network: Stages, inputs: Inputs) -> None:
         """Settle every site that the network launches from, and leave its kernels compiled."""
@@ -69,7 +68,7 @@ class Tuner:
                         seconds.append(replay_seconds(capture(stage, pool)))
                     except OutOfResources:
                         seconds.append(math.inf)
-                    self.on_timing(site, axis, candidate, seconds[-1])
+                    log.debug("%s: %s %s takes %.1f us", site.key, axis, candidate, seconds[-1] * 1e6)
                 site.choice[axis] = site.options[axis][seconds.index(min(seconds))]
         del holder
 

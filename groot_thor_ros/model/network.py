@@ -32,7 +32,7 @@ class Network(nn.Module):
             self.vision = QwenVision(backbone / "model.visual", config.vision, spec.images, width)
             language = backbone / "model.language_model"
         table = language.read(f"{language.prefix}embed_tokens.weight", (config.language.vocabulary, width))
-        self.embeddings = table if weights.storage is None else table.to("cpu", copy=True)
+        self.embeddings = table if table.is_meta else table.to("cpu", copy=weights.storage is not None)
         self.language = Language(language, config.language)
         self.context = Context(head, config.head, width, spec.embodiment.index)
         self.dit = Denoiser(head, config.head, spec.embodiment.index)

@@ -73,6 +73,7 @@ def product_kernel(
     BLOCK_K: tl.constexpr,
     WHOLE_K: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    SPARE_REGISTERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program makes BLOCK_M rows of TILE_WIDTH columns, from a `span` of the inputs."""
@@ -91,7 +92,9 @@ def product_kernel(
     if gain is not None:
         weight = tl.load(gain + n, mask=in_n & (n < rotated), other=1.0)
     if rotation is not None:
-        turns = tl.load(rotation + m[:, None] * HEAD + n[None, :] % HEAD, mask=in_m & (n[None, :] < rotated))
+        rotation, turning = rotation + m[:, None] * HEAD + n[None, :] % HEAD, in_m & (n[None, :] < rotated)
+        if SPARE_REGISTERS:
+            turns = tl.load(rotation, mask=turning)
     x += m[:, None] * inputs + first_k + k[None, :]
     w += n[:, None] * inputs + first_k + k[None, :]
     if OVERLAP:
@@ -116,6 +119,8 @@ def product_kernel(
         squares = tl.sum(tl.where(in_n[None, :], y * y, 0.0), 1)
         y *= tl.where(first_n < rotated, tl.rsqrt(squares / HEAD + epsilon), 1.0)[:, None] * weight[None, :]
     if rotation is not None:
+        if not SPARE_REGISTERS:
+            turns = tl.load(rotation, mask=turning)
         a, b = _pairs(y)
         cos, sin = _pairs(turns.to(tl.float32))
         y = tl.where(n[None, :] < rotated, tl.join(a * cos - b * sin, b * cos + a * sin).reshape(y.shape), y)
@@ -180,8 +185,8 @@ class Product(nn.Module):
         head = 0 if self.gain is None or rotary is None else rotary.head_size
         problem = Problem(len(x), self.outputs, self.inputs, x.element_size(), head, into is None)
         choice = self.launcher.choose(self.name, problem, lambda: options(problem, self.launcher.gpu))
-        tile, pipe, line = choice["tile"], choice["pipe"], LINE // problem.item_bytes
-        block_k, stages = pipe.depth(tile, problem, self.launcher.gpu)
+        tile, line = choice["tile"], LINE // problem.item_bytes
+        block_k, stages = tile.pipeline(choice["memory"], problem, self.launcher.gpu)
         span = triton.cdiv(self.inputs, tile.parts * line) * line
         parts = triton.cdiv(self.inputs, span)
         out_width = self.outputs // 2 if self.activation == "swiglu" else self.outputs
@@ -191,8 +196,8 @@ class Product(nn.Module):
             (triton.cdiv(len(x), tile.rows), triton.cdiv(self.outputs, tile.width), parts),
             x,
             self.weight,
-            TensorDescriptor.from_tensor(x, [tile.rows, block_k]) if pipe.bulk else None,
-            TensorDescriptor.from_tensor(self.weight, [tile.block_n, block_k]) if pipe.bulk else None,
+            TensorDescriptor.from_tensor(x, [tile.rows, block_k]) if tile.bulk else None,
+            TensorDescriptor.from_tensor(self.weight, [tile.block_n, block_k]) if tile.bulk else None,
             self.scale,
             at_step(self.bias, step),
             rotation,
@@ -215,6 +220,7 @@ class Product(nn.Module):
             BLOCK_K=block_k,
             WHOLE_K=self.inputs % block_k == 0,
             ALIGNMENT=math.gcd(self.inputs, 16),
+            SPARE_REGISTERS=tile.rows * tile.block_n <= 2048 * tile.warps,
             num_warps=tile.warps,
             num_stages=stages,
         )
