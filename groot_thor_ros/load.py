@@ -1,13 +1,14 @@
 """From a checkpoint, a bundle or a server, and a back end's name, to a policy."""
 
 import logging
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
 from groot_thor_ros.bundle.manifest import is_bundle
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment
-from groot_thor_ros.core.errors import InputError, choices
+from groot_thor_ros.core.errors import BackendError, InputError, choices
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.server import ServerSettings, is_server
 from groot_thor_ros.core.spec import Spec, read_spec
@@ -49,6 +50,7 @@ def load_policy(
         return cast(Policy, remote)
     if backend not in BACKENDS:
         raise InputError(f"there is no back end '{backend}'; {choices(backend, BACKENDS)}")
+    require_torch()
     settings: dict[str, Any] = {"embodiment": embodiment, "denoising_steps": denoising_steps, "letterbox": letterbox}
     if is_bundle(source):
         from groot_thor_ros.bundle.load import load_bundle
@@ -69,18 +71,23 @@ def load_policy(
 
 
 def open_embodiment(
-    source: str | Path, *, embodiment: str | None = None, server: ServerSettings | None = None, **others: Any
+    source: str | Path, *, embodiment: str | None = None, server: ServerSettings | None = None
 ) -> Embodiment:
     """The embodiment that `load_policy` would give for these arguments, without loading any weights."""
     if not is_server(source):
         return open_checkpoint(source).embodiment(embodiment)
-    with load_policy(source, embodiment=embodiment, server=server, **others) as policy:
+    with load_policy(source, embodiment=embodiment, server=server) as policy:
         if not all(key.width for key in policy.embodiment.actions.values()):
             raise InputError(
                 f"the server {source} does not say how wide its keys are: "
                 "name it as the policy of a robot file, or use its checkpoint's folder instead"
             )
         return policy.embodiment
+
+
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise BackendError("torch is not installed, so only a policy on a server (tcp://HOST:PORT) can run here")
 
 
 def _checkpoint_backend(spec: Spec, backend: str, precision: str | None) -> Backend:
