@@ -4,12 +4,11 @@ import argparse
 import gc
 import json
 import logging
-import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, positive_int
+from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, image_size, positive_int
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.types import Size
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--letterbox", action=argparse.BooleanOptionalAction, help="override the checkpoint's setting")
     add(
         "--size",
-        type=_sizes,
+        type=lambda text: [Size(*image_size(part.strip())) for part in text.split(",")],
         action="append",
         metavar="WxH[,WxH...]",
         help="prepare for these cameras at the start: one size for all, or one for each; "
@@ -79,12 +78,6 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"Server is ready and listening on {server.address}{', with a token' * bool(token)}", flush=True)
         server.run(service)
     return 0
-
-
-def _sizes(text: str) -> list[Size]:
-    if not re.fullmatch(r"\d+x\d+(, ?\d+x\d+)*", text.lower()):
-        raise argparse.ArgumentTypeError(f"expected sizes such as 640x480 or 640x480,320x240, not '{text}'")
-    return [Size(*map(int, size.split("x"))) for size in text.lower().split(",")]
 
 
 def _token(arguments: argparse.Namespace) -> str | None:

@@ -57,6 +57,7 @@ def describe(policy: "Policy") -> dict[str, Any]:
         "precision": policy.backend.precision,
         "denoising_steps": spec.architecture.head.steps,
         "letterbox": spec.images.letterbox,
+        "supports_prefix": policy.supports_prefix,
         "processor_kwargs": json.dumps(processor),
         "statistics": json.dumps({tag: spec.checkpoint.statistics.values[tag]}),
     }

@@ -39,18 +39,21 @@ class RemotePolicy:
     """
 
     def __init__(self, address: str, embodiment: str | None, settings: ServerSettings, **wishes: Any) -> None:
-        self.address, self._timeout = address, settings.timeout
+        self.address, self.timeout = address, settings.timeout
         self._client = client = Client(address, settings)
-        description = Fields(client.identity.description, f"the description of {address}")
-        self._ours = self.supports_prefix = bool(description.values)
+        self.description = client.identity.description
+        """The server's answer to `describe`. NVIDIA's has none."""
+        description = Fields(self.description, f"the description of {address}")
+        self._ours = bool(description.values)
         self._flat = self._warned = False
         with ExitStack() as stack:
             stack.callback(self.close)
-            self.backend = RemoteBackend("remote", description.text("precision", "an unknown precision"))
+            self.backend = RemoteBackend("remote", description.text("precision", "unknown precision"))
+            self.supports_prefix = description.flag("supports_prefix", False)
             self._check_wishes(wishes)
             if self._ours:
                 self.embodiment = described_embodiment(description)
-                if embodiment and not client.call("is_embodiment", {"name": embodiment}, self._timeout):
+                if embodiment and not client.call("is_embodiment", {"name": embodiment}, self.timeout):
                     raise InputError(f"the server {address} runs '{self.embodiment.tag}', not '{embodiment}'")
             elif settings.checkpoint:
                 self.embodiment = self._from_checkpoint(settings.checkpoint, embodiment)
@@ -63,7 +66,7 @@ class RemotePolicy:
         if not self._ours:
             return f"{self.address} has only NVIDIA's protocol: no seed, no real-time chunking"
         words = "{model}, embodiment {embodiment}: {backend} back end in {precision}, {denoising_steps} denoising steps"
-        return f"GR00T {words.format_map(self._client.identity.description)}, on {self.address}"
+        return f"GR00T {words.format_map(self.description)}, on {self.address}"
 
     def act(
         self,
@@ -75,13 +78,13 @@ class RemotePolicy:
     ) -> Actions:
         """Raises BackendError if the server is gone or late. The next call connects again."""
         if self._ours:
-            return self._ask(observation, write_options(noise, seed, prefix), self._timeout)
+            return self._ask(observation, write_options(noise, seed, prefix), self.timeout)
         if noise is not None or prefix is not None:
             raise InputError(f"the server {self.address} takes neither noise nor a prefix; `groot_thor serve` does")
         if seed is not None and not self._warned:
             self._warned = True
             log.warning("the server %s takes no seed, so its answers cannot be repeated", self.address)
-        return self._ask(observation, None, self._timeout)
+        return self._ask(observation, None, self.timeout)
 
     def abandon(self) -> None:
         """From another thread: make the call in progress, if any, raise BackendError now."""
@@ -93,7 +96,7 @@ class RemotePolicy:
             raise InputError(f"the instruction is longer than the limit of {MAX_INSTRUCTION_CHARACTERS} characters")
 
     def warm_up(self, sizes: Mapping[str, Size]) -> None:
-        self._ask(self.example(sizes), None, max(BUSY_WAIT, self._timeout))
+        self._ask(self.example(sizes), None, max(BUSY_WAIT, self.timeout))
 
     def example(self, sizes: Mapping[str, Size], seed: int = 0) -> Observation:
         """A valid observation: plain images, and the training data's mean state where that is known."""
@@ -144,7 +147,7 @@ class RemotePolicy:
         return actions
 
     def _check_wishes(self, wishes: Mapping[str, Any]) -> None:
-        description = self._client.identity.description
+        description = self.description
         for name, wanted in wishes.items():
             if wanted is not None and wanted != description.get(name):
                 has = f"runs with {name} {description[name]}" if name in description else f"does not tell its {name}"
@@ -175,7 +178,7 @@ class RemotePolicy:
             if set(expected) != set(given):
                 raise InputError(f"{what}: the server {self.address} expects {list(expected)}, given {list(given)}")
         try:
-            actions = self._ask(self.example(settings.sizes), None, max(BUSY_WAIT, self._timeout))
+            actions = self._ask(self.example(settings.sizes), None, max(BUSY_WAIT, self.timeout))
         except Refused as error:
             raise InputError(f"{error} (to a trial call: is the state {dict(widths)} values wide?)") from None
         return outlined_embodiment(tag, configs, widths, {name: values.shape[1] for name, values in actions.items()})

@@ -2,8 +2,8 @@
 
 import hmac
 import logging
-import time
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from groot_thor_ros.core.errors import BackendError, InputError
@@ -57,7 +57,7 @@ class Service:
     def refuse(self, reason: str, cause: Exception | None = None) -> bytes:
         """An error reply. The log gets at most one a second, so that no client can flood it."""
         reason = reason[:MAX_ERROR_LENGTH]
-        if (now := time.monotonic()) >= self._quiet_until:
+        if (now := monotonic()) >= self._quiet_until:
             others = f" (and {self._unlogged} since the last line)" * bool(self._unlogged)
             log.warning("refused a request%s: %r", others, reason, exc_info=cause)
             self._quiet_until, self._unlogged = now + 1, 0

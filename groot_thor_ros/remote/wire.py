@@ -32,7 +32,10 @@ class Encoding(Enum):
 
 
 def pack(message: Any, encoding: Encoding = Encoding.CURRENT) -> bytes:
-    return msgpack.packb(message, default=_write_current if encoding is Encoding.CURRENT else _write_old)
+    try:
+        return msgpack.packb(message, default=_write_current if encoding is Encoding.CURRENT else _write_old)
+    except UnicodeEncodeError:
+        raise InputError("the text to be sent is not valid Unicode") from None
 
 
 def unpack(data: bytes | memoryview) -> tuple[Any, Encoding]:

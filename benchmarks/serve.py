@@ -1,0 +1,117 @@
+"""What serving adds to a call: `python benchmarks/serve.py`.
+
+The server runs in a process of its own on loopback, with a back end that answers at once. Each call over the
+socket is paired with the same call in this process, and the figures are of the differences. The baseline is a bare
+ZeroMQ round trip of as many bytes, which any server of this protocol pays.
+"""
+
+import argparse
+import multiprocessing
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgpack
+import numpy as np
+import zmq
+
+from groot_thor_ros import load_policy
+from groot_thor_ros.cli.options import image_size
+from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.types import Array, Request, Size
+from groot_thor_ros.remote.layout import Layout
+from groot_thor_ros.remote.server import Server
+from groot_thor_ros.remote.service import Service
+from groot_thor_ros.remote.wire import Encoding, pack
+
+
+class Instant:
+    name, precision, capacity = "instant", "fp32", 512
+
+    def run(self, request: Request) -> Array:
+        return request.start
+
+    def close(self) -> None:
+        pass
+
+
+class Echo(Service):
+    def answer(self, data: bytes | memoryview) -> bytes:
+        return b"\xc0"
+
+
+def serve(kind: type[Service], folder: Path, pipe: Connection) -> None:
+    with Server("127.0.0.1", 0, None) as server:
+        pipe.send(server.address)
+        server.run(kind(Policy(read_spec(folder), Instant())))
+
+
+def start(kind: type[Service], folder: Path) -> str:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=serve, args=(kind, folder, theirs), daemon=True).start()
+    return ours.recv()
+
+
+def exchange(address: str, request: bytes) -> Callable[[], Any]:
+    socket = zmq.Context.instance().socket(zmq.REQ)
+    socket.connect(address)
+
+    def call() -> bytes:
+        socket.send(request, copy=False)
+        return socket.recv()
+
+    assert not isinstance(msgpack.unpackb(call()), dict), "the server answered with an error"
+    return call
+
+
+def seconds(work: Callable[[], Any], idle: float) -> float:
+    time.sleep(idle)
+    begin = time.perf_counter()
+    work()
+    return time.perf_counter() - begin
+
+
+def main() -> None:
+    from groot_thor_ros.model.synthetic import ROBOTS, write_metadata
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=image_size, default=(256, 256), metavar="WxH")
+    parser.add_argument("--cameras", type=int, default=2)
+    parser.add_argument("--calls", type=int, default=500)
+    parser.add_argument("--idle-ms", type=float, default=5, help="before each call, so that every thread falls asleep")
+    arguments = parser.parse_args()
+    robot = replace(ROBOTS["libero_sim"], cameras=tuple(f"camera{index}" for index in range(arguments.cameras)))
+    with TemporaryDirectory() as name:
+        folder = write_metadata(Path(name), size="n1.7", robots={"libero_sim": robot})
+        local, address, echo = Policy(read_spec(folder), Instant()), start(Service, folder), start(Echo, folder)
+        observation = local.example(dict.fromkeys(robot.cameras, Size(*arguments.size)))
+
+        def request(flat: bool, encoding: Encoding) -> bytes:
+            batch = Layout(local.embodiment, flat).write_observation(observation, [local.embodiment.language_key])
+            return pack({"endpoint": "get_action", "data": {"observation": batch, "options": None}}, encoding)
+
+        act = partial(local.act, observation)
+        cases = {
+            "bare ZeroMQ round trip": (exchange(echo, request(False, Encoding.CURRENT)), int),
+            "server, current encoding": (exchange(address, request(False, Encoding.CURRENT)), act),
+            "server, old encoding, flat": (exchange(address, request(True, Encoding.OLD)), act),
+            "server and tcp:// client": (partial(load_policy(address).act, observation), act),
+        }
+        idle, added = arguments.idle_ms / 1e3, {name: [] for name in cases}
+        for _ in range(arguments.calls):
+            for name, (remote, here) in cases.items():
+                added[name].append(seconds(remote, idle) - seconds(here, idle))
+    print(f"{arguments.cameras} cameras of {Size(*arguments.size)}, ms added: median, 90th and 99th percentile")
+    for name, values in added.items():
+        print(f"{name:28}", *(f"{value * 1e3:6.2f}" for value in np.percentile(values, [50, 90, 99])))
+
+
+if __name__ == "__main__":
+    main()
