@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, print_json
 from groot_thor_ros.control.tuning import Tuning, read_tuning
-from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.server import is_server
 from groot_thor_ros.doctor.check import Check
 from groot_thor_ros.ros import transport
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("policy", nargs="?", help="a checkpoint or a bundle (default: the robot file's)")
+    parser.add_argument("policy", nargs="?", help="a checkpoint, a bundle or a server (default: the robot file's)")
     parser.add_argument("--robot", metavar="FILE", help="also check this robot file, and listen to its topics")
     parser.add_argument("--params", type=Path, metavar="FILE", help="the node's parameters, for its time-outs and rate")
     parser.add_argument("--namespace", default="", help="the node's namespace")
@@ -56,7 +57,7 @@ def _checks(arguments: argparse.Namespace, robot: "Robot | None", tuning: Tuning
     from groot_thor_ros.doctor.machine import check_machine
     from groot_thor_ros.doctor.policy import check_policy
 
-    yield from check_machine()
+    yield from check_machine(infers=not is_server(arguments.policy or (robot.policy if robot else "")))
     if advice := transport.advice():
         yield Check("dds", "warn", advice)
     given = {name: value for name in ("policy", "embodiment", "backbone") if (value := getattr(arguments, name))}
@@ -69,12 +70,12 @@ def _checks(arguments: argparse.Namespace, robot: "Robot | None", tuning: Tuning
 
 
 def _robot_checks(arguments: argparse.Namespace, robot: "Robot", tuning: Tuning) -> Iterator[Check]:
-    from groot_thor_ros.core.checkpoint import open_checkpoint
     from groot_thor_ros.doctor.policy import check_speed, check_wiring
+    from groot_thor_ros.load import open_embodiment
 
     try:
-        embodiment = open_checkpoint(robot.policy).embodiment(robot.embodiment)
-    except InputError:
+        embodiment = open_embodiment(robot.policy, embodiment=robot.embodiment, server=getattr(robot, "server", None))
+    except (InputError, BackendError):
         yield Check("topics", "fail", "not checked, as the policy's keys cannot be read")
         return
     if robot.needs_urdf and tuning.robot_description:

@@ -12,11 +12,12 @@ from groot_thor_ros.control.template import Columns, Recorded, robot_template
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment, Key
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import is_server
 from groot_thor_ros.data.metadata import Metadata, Part, read_metadata
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint folder, a hub id or a bundle")
+    parser.add_argument("checkpoint", help="a checkpoint folder, a hub id, a bundle or a server")
     parser.add_argument("--dataset", metavar="DIR", help="the LeRobot training data, for sizes, rate and joint names")
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="a new file to write (default: print)")
     add_checkpoint_options(parser)
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    embodiment = open_checkpoint(arguments.checkpoint).embodiment(arguments.embodiment)
+    embodiment = _open(arguments.checkpoint, arguments.embodiment)
     recorded = recorded_in(read_metadata(arguments.dataset), embodiment) if arguments.dataset else Recorded()
     backbone = _anchored(arguments.backbone) if arguments.backbone else None
     text = robot_template(embodiment, _anchored(arguments.checkpoint), backbone, recorded)
@@ -63,6 +64,14 @@ def recorded_in(dataset: Metadata, embodiment: Embodiment) -> Recorded:
         state={name: names(key, dataset.state(name)) for name, key in embodiment.state.items()},
         actions={name: names(key, dataset.action(name)) for name, key in embodiment.actions.items()},
     )
+
+
+def _open(source: str, embodiment: str | None) -> Embodiment:
+    if not is_server(source):
+        return open_checkpoint(source).embodiment(embodiment)
+    from groot_thor_ros.load import open_embodiment
+
+    return open_embodiment(source, embodiment=embodiment)
 
 
 def _anchored(source: str) -> str:

@@ -7,26 +7,43 @@ from typing import Any
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, print_json
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment, Key
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import ServerSettings, is_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a checkpoint folder, a hub id or a bundle")
+    parser.add_argument("checkpoint", help="a checkpoint folder, a hub id, a bundle or a server")
     add_checkpoint_options(parser)
     add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checkpoint = open_checkpoint(arguments.checkpoint)
-    names = checkpoint.tags if checkpoint.tags and arguments.embodiment is None else [arguments.embodiment]
-    embodiments = {each.tag: _describe(each) for each in map(checkpoint.embodiment, names)}
+    read = _read_server if is_server(arguments.checkpoint) else _read_checkpoint
+    version, folder, found = read(arguments.checkpoint, arguments.embodiment)
+    embodiments = {each.tag: _describe(each) for each in found}
     if arguments.json:
-        print_json({"version": checkpoint.version, "folder": str(checkpoint.folder), "embodiments": embodiments})
+        print_json({"version": version, "folder": folder, "embodiments": embodiments})
         return 0
-    print(f"GR00T {checkpoint.version} in {checkpoint.folder}")
+    print(f"GR00T {version} in {folder}")
     for tag, description in embodiments.items():
         _print(tag, description)
     print("\nRanges are those of the training data, in its own units.")
     return 0
+
+
+def _read_checkpoint(source: str, name: str | None) -> tuple[str, str, list[Embodiment]]:
+    checkpoint = open_checkpoint(source)
+    names = checkpoint.tags if checkpoint.tags and name is None else [name]
+    return checkpoint.version, str(checkpoint.folder), [checkpoint.embodiment(each) for each in names]
+
+
+def _read_server(address: str, name: str | None) -> tuple[str, str, list[Embodiment]]:
+    from groot_thor_ros.remote.policy import RemotePolicy
+
+    with RemotePolicy(address, name, ServerSettings()) as policy:
+        if not policy.description:
+            raise InputError(f"the server {address} gives neither widths nor ranges: inspect its checkpoint's folder")
+        return policy.description["model"], f"{policy.description['checkpoint']} on {address}", [policy.embodiment]
 
 
 def _describe(embodiment: Embodiment) -> dict[str, Any]:

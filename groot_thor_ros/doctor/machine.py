@@ -1,28 +1,31 @@
-"""Versions, the GPU, ROS, and a Jetson's power mode and clocks."""
+"""Versions, ROS, and a Jetson's power mode and clocks."""
 
 import os
 import platform
 import re
 import subprocess
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-import cv2
-import numpy as np
-import torch
-
 from groot_thor_ros import __version__
-from groot_thor_ros.bundle.machine import HARDWARE_FORMATS, find_gpu
-from groot_thor_ros.doctor.check import Check, attempt
-from groot_thor_ros.trt.library import tensorrt
+from groot_thor_ros.doctor.check import Check
 
 
-def check_machine() -> Iterator[Check]:
-    libraries = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, np, cv2))
+def check_machine(infers: bool = True) -> Iterator[Check]:
+    """A machine that leaves inference to a server needs neither torch nor a GPU."""
+    has_torch = infers and find_spec("torch") is not None
+    names = ["torch"] * has_torch + ["numpy", "cv2"]
+    libraries = ", ".join(f"{name} {import_module(name).__version__}" for name in names)
     yield Check("versions", "ok", f"groot_thor_ros {__version__}, Python {platform.python_version()}, {libraries}")
     yield from check_jetson()
-    yield from _check_gpu()
+    if has_torch:
+        from groot_thor_ros.doctor.gpu import check_gpu
+
+        yield from check_gpu()
+    elif infers:
+        yield Check("gpu", "warn", "torch is not installed, so only a policy on a server (tcp://) can run")
     yield from _check_ros()
 
 
@@ -49,31 +52,6 @@ def check_jetson(root: Path = Path("/")) -> Iterator[Check]:
             yield Check("clocks", "ok", f"the GPU is held at {high} MHz")
         else:
             yield Check("clocks", "warn", f"the GPU ranges from {low} to {high} MHz. `sudo jetson_clocks` holds it")
-
-
-def _check_gpu() -> Iterator[Check]:
-    if (gpu := find_gpu()) is None:
-        cause = "torch finds none" if torch.version.cuda else "this torch is built without CUDA"
-        yield Check("gpu", "warn", f"{cause}, so only the torch back end runs, on the CPU")
-        return
-    free, total = (size / 2**30 for size in torch.cuda.mem_get_info(gpu.device))
-    yield Check(
-        "gpu",
-        "ok",
-        f"{gpu.name}, compute capability {gpu.capability_text}, CUDA {torch.version.cuda}, "
-        f"{free:.1f} of {total:.1f} GiB free; has {', '.join(filter(gpu.has, HARDWARE_FORMATS))}",
-    )
-    yield attempt("cuda back end", _triton, otherwise="warn")
-    yield attempt("tensorrt back end", lambda: f"TensorRT {tensorrt().__version__}", otherwise="warn")
-
-
-def _triton() -> str:
-    from groot_thor_ros.cuda.backend import cuda_device
-
-    cuda_device()
-    import triton
-
-    return f"Triton {triton.__version__}"
 
 
 def _check_ros() -> Iterator[Check]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from groot_thor_ros.bundle.load import check_machine
 from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
 from groot_thor_ros.control.fit import check_fit, check_limits
 from groot_thor_ros.control.loop import Loop
@@ -11,17 +11,28 @@ from groot_thor_ros.control.robot import Robot
 from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.spec import read_spec
 from groot_thor_ros.core.timing import measure_latency
 from groot_thor_ros.doctor.check import Check, attempt
-from groot_thor_ros.load import load_policy
-from groot_thor_ros.model.weights import Shards
+from groot_thor_ros.load import load_policy, require_torch
 
 
 def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None) -> Check:
     """Without loading the weights. `options` are those of `read_spec`."""
 
+    def server() -> str:
+        wishes = {"backend": tuning.backend, "precision": tuning.precision or None, **options}
+        policy: Any = load_policy(source, server=getattr(robot, "server", None), **wishes)
+        with policy:
+            if robot and set(robot.sizes) == set(policy.embodiment.cameras):
+                policy.warm_up(robot.sizes)
+            return policy.summary
+
     def bundle() -> str:
+        require_torch()
+        from groot_thor_ros.bundle.load import check_machine
+
         folder = Path(source).expanduser()
         manifest = read_manifest(folder)
         manifest.check_files(folder)
@@ -31,6 +42,9 @@ def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None
         return f"a {manifest.backend} bundle in {manifest.precision} for {manifest.embodiment}; whole, and fits here"
 
     def checkpoint() -> str:
+        require_torch()
+        from groot_thor_ros.model.weights import Shards
+
         spec = read_spec(source, **options)
         if robot:
             spec.images.model_size([*robot.sizes.values()] * len(spec.embodiment.frame_offsets))
@@ -38,7 +52,7 @@ def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None
             Shards(spec.checkpoint.folder)
         return f"a GR00T {spec.checkpoint.version} checkpoint for {spec.embodiment.tag}"
 
-    return attempt("policy", bundle if is_bundle(source) else checkpoint)
+    return attempt("policy", server if is_server(source) else bundle if is_bundle(source) else checkpoint)
 
 
 def check_wiring(robot: Robot, embodiment: Embodiment, tuning: Tuning) -> Iterator[Check]:
@@ -59,7 +73,7 @@ def check_speed(robot: Robot, tuning: Tuning) -> Check:
     options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
 
     def work() -> str:
-        with load_policy(robot.policy, **options) as policy:
+        with load_policy(robot.policy, server=getattr(robot, "server", None), **options) as policy:
             median = measure_latency(policy, robot.sizes, calls=5).median
             loop = Loop(robot, policy, tuning.changed({"dry_run": True}))
             loop.latencies[0] = median / 1e3
