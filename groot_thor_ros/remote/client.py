@@ -15,7 +15,7 @@ from groot_thor_ros.remote.wire import Encoding
 START_WAIT = 3.0
 """Seconds that a server started together with its client may take to listen."""
 BUSY_WAIT = 300.0
-"""Seconds that a server may take to load its weights, or to prepare for cameras of a new size."""
+"""Seconds that a server may take to prepare for cameras of a new size."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Client:
                 time.sleep(0.1)
 
     def call(self, endpoint: str, data: dict[str, Any], timeout: float) -> Any:
-        """A request is never sent twice: by then its observation would be old."""
+        """A request that is lost is not sent again: by then its observation would be old."""
         self._connection.abandoned = False
         if not self._connection.is_open():
             try:
@@ -88,4 +88,4 @@ class Client:
             reply = self._connection.call("describe", None, timeout)
         except Refused:
             return {}
-        return dict(Fields(reply, f"the description of {self.address}").values)
+        return reply if isinstance(reply, dict) and "version" in reply else {}

@@ -44,7 +44,7 @@ class RemotePolicy:
         self.description = client.identity.description
         """The server's answer to `describe`. NVIDIA's has none."""
         description = Fields(self.description, f"the description of {address}")
-        self._ours = bool(description.values)
+        self._ours = self.supports_seed = bool(description.values)
         self._flat = self._warned = False
         with ExitStack() as stack:
             stack.callback(self.close)
