@@ -76,7 +76,7 @@ def main() -> None:
         "no deviation (baseline)": {"deviation": 0, "chunking": "replace"},
         **{f"`{mode}`": {"chunking": mode} for mode in ("replace", "blend", "rtc")},
         "`rtc`, `execution_horizon: 8`": {"chunking": "rtc", "execution_horizon": 8},
-        "`rtc`, `acceleration: 10`": {"chunking": "rtc", "acceleration": 10},
+        "`replace`, `acceleration: 10`": {"chunking": "replace", "acceleration": 10},
     }
     latencies = (0.01, 0.04, 0.12)
     with tempfile.TemporaryDirectory() as folder:

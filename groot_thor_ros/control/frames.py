@@ -85,23 +85,26 @@ class Feed:
         self._changes = 0
         self._live = False
         self._pose = np.zeros(0)
-        self._unmoved_since: int | None = None
+        self._repeated: float | None = None
+        """Seconds for which the picture has stayed the same since the robot moved."""
 
     def receive(self, message: Any, stamp: int, now: int, pose: Array, step: float, timeout: float) -> None:
         """`pose` is the robot's, by which to tell whether the picture should have changed."""
         self.frames.add(stamp, Frame(self.camera, message, stamp), step, timeout)
-        self._received = now
+        elapsed, self._received = (now - self._received) / SECOND, now
 
         sample = np.frombuffer(message.data, np.uint8)[::_SAMPLE_STRIDE].tobytes()
         if sample != self._sample:
-            self._sample, self._pose, self._unmoved_since = sample, pose, None
+            self._sample, self._pose, self._repeated = sample, pose, None
             self._changes += 1
             self._live |= self._changes > LIVE_AFTER
             return
         self._changes = 0
         self._pose = np.where(np.isnan(self._pose), pose, self._pose)
-        if self._unmoved_since is None and (np.abs(pose - self._pose) > VISIBLE_MOTION).any():
-            self._unmoved_since = now
+        if self._repeated is not None:
+            self._repeated += min(max(elapsed, 0), timeout)
+        elif (np.abs(pose - self._pose) > VISIBLE_MOTION).any():
+            self._repeated = 0.0
 
     def problem(self, now: int, tuning: Tuning) -> Problem | None:
         if self.frames.newest is None:
@@ -119,5 +122,4 @@ class Feed:
         return None
 
     def _repeats(self, tuning: Tuning) -> bool:
-        since = self._unmoved_since
-        return since is not None and 0 < tuning.frozen_timeout < (self._received - since) / SECOND
+        return 0 < tuning.frozen_timeout < (self._repeated or 0)

@@ -19,6 +19,9 @@ class History(Generic[Item]):
     def newest(self) -> int | None:
         return self._entries[-1][0] if self._entries else None
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def add(self, stamp: int, item: Item, step: float, timeout: float) -> None:
         """After a gap of `timeout` seconds it starts anew. An item that a newer one has overtaken is dropped."""
         entries = self._entries

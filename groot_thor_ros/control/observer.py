@@ -48,7 +48,11 @@ class Observer:
         self.readings = Readings(robot, embodiment)
         self._robot, self._embodiment = robot, embodiment
         self._has_state_history = len(embodiment.state_offsets) > 1
-        self.clear()
+        self._rows: History[Array] = History(embodiment.state_offsets)
+        self._feeds = [Feed(robot.cameras[key], embodiment.frame_offsets) for key in embodiment.cameras]
+        self._feeds_on: dict[str, list[Feed]] = {}
+        for feed in self._feeds:
+            self._feeds_on.setdefault(feed.camera.topic, []).append(feed)
 
     @property
     def step(self) -> float:
@@ -56,14 +60,11 @@ class Observer:
         return 1 / (self._robot.dataset_fps * self.tuning.speed)
 
     def clear(self) -> None:
+        """Forget the inputs, but not which cameras have frozen."""
         self.readings.clear()
-        self._rows: History[Array] = History(self._embodiment.state_offsets)
-        self._feeds = [
-            Feed(self._robot.cameras[key], self._embodiment.frame_offsets) for key in self._embodiment.cameras
-        ]
-        self._feeds_on: dict[str, list[Feed]] = {}
+        self._rows.clear()
         for feed in self._feeds:
-            self._feeds_on.setdefault(feed.camera.topic, []).append(feed)
+            feed.frames.clear()
 
     def receive(self, topic: str, message: Any, now: int) -> None:
         """`topic` is spelled as in the robot file. A message without a stamp counts from `now`."""

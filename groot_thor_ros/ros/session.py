@@ -172,8 +172,7 @@ class Session:
                 state=state,
                 cause=str(problem.cause) if problem else "",
                 message=". ".join(filter(None, (problem.message if problem else None, advice))),
-                warnings=[*loop.warnings(now), *(f"nobody listens on {topic}" for topic in self._unheard)]
-                * self.active,
+                warnings=self._warnings(now) if self.active else [],
                 instruction=loop.instruction,
                 backend=self._policy.backend.name,
                 precision=self._policy.backend.precision,
@@ -240,6 +239,10 @@ class Session:
         if self.active or self.loop.state is Phase.FAULT:
             return str(self.loop.state), self.loop.problem
         return INACTIVE, self._stopped_by
+
+    def _warnings(self, now: int) -> list[str]:
+        no_clock = ["use_sim_time is set, but nothing has come on /clock"] * (now == 0)
+        return [*self.loop.warnings(now), *(f"nobody listens on {topic}" for topic in self._unheard), *no_clock]
 
     def _summary(self) -> tuple[str, Cause | None]:
         state, problem = self._state()

@@ -175,8 +175,11 @@ def test_a_still_picture_is_frozen_only_once_the_robot_has_moved():
         feed(observer, now := now + 30 * MS, level=10, position=0.2)
         causes.append(observer.problem(now) and "frozen_camera" in str(observer.problem(now)))
     assert causes == [None] * 17 + [True] * 3
-    feed(observer, now + MS, level=11)
-    assert observer.problem(now + MS) is None
+    observer.clear()
+    feed(observer, T, level=10)
+    assert observer.problem(T).cause == "frozen_camera"
+    feed(observer, T + MS, level=11)
+    assert observer.problem(T + MS) is None
 
 
 def test_a_placeholder_picture_is_reported_but_allowed():

@@ -10,8 +10,9 @@ from scipy.spatial.transform import Rotation
 from support.controller import SECOND, sample
 from support.outputs import BOX, FORWARD, GRIPPER, POSE, SPLIT, TOOL_KEYS, TWIST, VELOCITY
 from support.policies import ScriptedPolicy, wave
-from support.rig import JOINTS, MS, Rig, make_embodiment
+from support.rig import JOINTS, MS, Rig, make_embodiment, numbers
 
+from groot_thor_ros import load_policy
 from groot_thor_ros.control.curve import Curve
 
 TINY = 1e-7
@@ -243,3 +244,28 @@ def test_no_twist_passes_a_limit_or_drives_the_tool_out_of_its_box(mishaps, seed
     for command in rig.commands:
         assert np.linalg.norm(command.values[:3]) <= 0.5 + TINY and np.linalg.norm(command.values[3:]) <= 1 + TINY
     assert "shove" in mishaps or all(low <= x <= high for x, (low, high) in zip(rig.tool, BOX.values(), strict=False))
+
+
+def test_a_real_policy_with_two_cameras_history_and_a_relative_pose(tiny_checkpoint):
+    tool = POSE["state"]["eef"] | {"rotation": "rot6d"}
+    changes = POSE | {
+        "dataset_fps": 15,
+        "cameras": {
+            key: {"topic": f"/{key}", "size": [32, 24]} for key in ("wrist_image_left", "exterior_image_1_left")
+        },
+        "state": {
+            "eef_9d": tool,
+            "gripper_position": {"topic": "/joint_states", "joints": ["jaw"]},
+            "joint_position": {"type": "float64_multi_array", "topic": "/arm"},
+        },
+        "outputs.eef.keys": ["eef_9d"],
+        "ignore": ["gripper_position", "joint_position"],
+    }
+    policy = load_policy(tiny_checkpoint, embodiment="oxe_droid_relative_eef_relative_joint", backend="torch")
+    rig = Rig(changes, policy, latency=0.12).start()
+    for _ in range(20):
+        rig.deliver("/arm", numbers([0.0] * 7))
+        rig.run(0.1)
+    assert rig.loop.state == "running" and rig.commands[0].at > rig.began + SECOND and rig.chunks[-1].job.prefix
+    assert [key for key, _ in rig.chunks[-1].job.snapshot.sources[:4:2]] == list(policy.embodiment.cameras)
+    assert np.abs(rig.tool - rig.commands[0].values).max() > 1e-3 and np.linalg.norm(rig.tool[3:]) == pytest.approx(1)

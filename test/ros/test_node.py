@@ -102,6 +102,18 @@ def test_a_failed_configure_says_why_and_leaves_nothing_behind(
     assert (len(list(rig.node.subscriptions)), len(list(rig.node.publishers)), threading.active_count()) == before
 
 
+def test_the_policy_is_warmed_up_at_configure_on_the_thread_that_will_run_it(dds_rig):
+    rig, threads = dds_rig(), []
+    rig.policy.warm_up = lambda sizes: threads.append((threading.get_ident(), sizes))
+    assert rig.node.trigger_configure() == SUCCESS
+    warmed, sizes = threads[0]
+    rig.policy.script = lambda t: threads.append(threading.get_ident()) or 0.0
+    rig.node.trigger_activate()
+    rig.instruct("pick up the cube")
+    rig.run(0.2)
+    assert sizes == {"front": (32, 24)} and threads[-1] == warmed != threading.get_ident()
+
+
 def test_a_wrong_value_can_be_put_right_without_a_restart(dds_rig):
     rig = dds_rig(speed=-1)
     assert rig.node.trigger_configure() != SUCCESS
@@ -133,6 +145,14 @@ def test_tuning_changes_while_the_arm_moves(dds_rig):
     ]:
         assert reason in set_parameter(rig, name, value).reason
     assert rig.node.get_parameter("rate_hz").value == 50
+
+
+def test_a_missing_clock_is_named(dds_rig):
+    rig = dds_rig()
+    rig.now = -rig.STEP
+    rig.step()
+    assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_activate() == SUCCESS
+    assert "nothing has come on /clock" in rig.report["warnings"]
 
 
 def test_every_parameter_is_described(dds_rig):
