@@ -1,8 +1,8 @@
-"""The error of each recipe, simulated, against float32, and the weight bytes that it reads in a call.
+"""The error of each recipe, simulated, against float32. Prints a line of JSON for each.
 
-Random weights, two 256x256 cameras, four steps. With `--frames 0`, only the bytes, which take no time.
+Random weights, two 256x256 cameras, four steps.
 
-    python benchmarks/quantized_error.py [--size tiny] [--frames 32]
+    python benchmarks/quantized_error.py [--size tiny] [--frames 16]
 """
 
 import argparse
@@ -23,14 +23,12 @@ from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import read_spec
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.model.backend import EagerBackend
-from groot_thor_ros.model.network import empty_network, load_network
+from groot_thor_ros.model.network import load_network
 from groot_thor_ros.model.synthetic import RandomWeights, write_metadata
 from groot_thor_ros.quant.accuracy import compare, seeded_requests
-from groot_thor_ros.quant.apply import bytes_read, quantize, restoring
+from groot_thor_ros.quant.apply import quantize, restoring
 from groot_thor_ros.quant.calibration import calibrate
-from groot_thor_ros.quant.recipe import BUILT_IN, load_recipe
-
-THOR_BYTES_PER_SECOND = 253e9
+from groot_thor_ros.quant.recipe import load_recipe
 
 
 def main() -> None:
@@ -40,13 +38,6 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         spec = read_spec(write_metadata(Path(folder), size=arguments.size), embodiment="libero_sim")
-    outline = empty_network(spec)
-    sizes = {name: bytes_read(outline, load_recipe(name).plan(dict(outline.linears()))) for name in BUILT_IN}
-    print(json.dumps({"weight_gb": {name: round(size / 1e9, 2) for name, size in sizes.items()}}))
-    print(json.dumps({"thor_floor_ms": {n: round(size / THOR_BYTES_PER_SECOND * 1e3, 1) for n, size in sizes.items()}}))
-    if not arguments.frames:
-        return
-
     begin, device = time.monotonic(), "cuda" if torch.cuda.is_available() else "cpu"
     network = load_network(spec, device, compact=True, read=RandomWeights(device=device))
     policy = Policy(spec, EagerBackend(spec, network, device))

@@ -74,6 +74,7 @@ def build(options: Options) -> Manifest:
     check_sources(options, earlier, quantized=any(choice.format not in PLAIN for choice in wanted.values()))
 
     with Workshop(options.output) as shop, closing(reference):
+        _spare_edited_recipe(options)
         with phase("reading the checkpoint"):
             weights = weights_digest(spec)
         evidence = gather(options, earlier, reference.policy, weights)
@@ -91,27 +92,6 @@ def build(options: Options) -> Manifest:
         recipe = recipe or gate.search(target.offered())
         plan = make_plan(reference.outline, recipe, calibration)
         target.require(plan)
-        manifest = Manifest(
-            backend=target.kind,
-            precision=recipe.name,
-            checkpoint=options.checkpoint if spec.checkpoint.source.repo else str(spec.checkpoint.folder.resolve()),
-            weights_sha256=weights,
-            statistics_sha256=statistics_digest(spec),
-            embodiment=spec.embodiment.tag,
-            cameras=evidence.sizes,
-            frames_per_camera=len(spec.embodiment.frame_offsets),
-            letterbox=spec.images.letterbox,
-            token_capacity=capacity,
-            denoising_steps=spec.architecture.head.steps,
-            recording=evidence.recording,
-            max_error=max_error,
-            gpu=target.gpu.name if target.gpu else None,
-            compute_capability=target.gpu.capability_text if target.gpu else None,
-            dla=options.dla,
-            versions=target.versions,
-            weight_bytes_per_call=bytes_read(reference.outline, plan),
-            layers=plan,
-        )
 
         files += [shop.bundle / name for name in (RECIPE, CALIBRATION, FRAMES, EMBEDDINGS)]
         (shop.bundle / RECIPE).write_text(recipe.text(names))
@@ -120,9 +100,10 @@ def build(options: Options) -> Manifest:
         key = fingerprint(key, digests([shop.bundle / CALIBRATION]), capacity)
         work = Work(shop, key, reference, plan, calibration, capacity, requests[0])
         files += target.write(work)
+        manifest = _describe(options, target, work, evidence, recipe.name, weights)
         if options.onnx_only:
             with phase(f"simulating {recipe.name} on {len(requests)} held-out observations"):
-                manifest = replace(manifest, accuracy=asdict(gate.judge_simulated(plan, strict)))
+                manifest = replace(manifest, accuracy=gate.record(gate.judge_simulated(plan, strict)))
         else:
             manifest, extras = _verify(manifest, target, work, gate)
             files += extras
@@ -133,6 +114,13 @@ def build(options: Options) -> Manifest:
             manifest.write(shop.bundle)
             shop.publish()
     return manifest
+
+
+def _spare_edited_recipe(options: Options) -> None:
+    path = options.output / RECIPE
+    in_use = path.resolve() == Path(str(options.precision)).resolve()
+    if path.is_file() and not in_use and read_manifest(options.output).damaged(options.output, [RECIPE]):
+        raise InputError(f"{path} has been edited, and would be replaced: build with it, or move it away")
 
 
 def _capacity(options: Options, target: Target, requests: Sequence[Request]) -> int:
@@ -169,6 +157,34 @@ def _expected(shop: Workshop, key: str, reference: Reference, requests: Sequence
     return load_tensors(path, "actions")["actions"].numpy().copy()
 
 
+def _describe(
+    options: Options, target: Target, work: Work, evidence: Evidence, precision: str, weights: str
+) -> Manifest:
+    """All of the manifest but what is measured."""
+    spec = work.reference.spec
+    return Manifest(
+        backend=target.kind,
+        precision=precision,
+        checkpoint=options.checkpoint if spec.checkpoint.source.repo else str(spec.checkpoint.folder.resolve()),
+        weights_sha256=weights,
+        statistics_sha256=statistics_digest(spec),
+        embodiment=spec.embodiment.tag,
+        cameras=evidence.sizes,
+        frames_per_camera=len(spec.embodiment.frame_offsets),
+        letterbox=spec.images.letterbox,
+        token_capacity=work.capacity,
+        denoising_steps=spec.architecture.head.steps,
+        recording=evidence.recording,
+        max_error=options.max_error or DEFAULT_MAX_ERROR,
+        gpu=target.gpu.name if target.gpu else None,
+        compute_capability=target.gpu.capability_text if target.gpu else None,
+        dla=options.dla,
+        versions=target.versions,
+        weight_bytes_per_call=bytes_read(work.reference.outline, work.plan),
+        layers=work.plan,
+    )
+
+
 def _verify(manifest: Manifest, target: Target, work: Work, gate: Gate) -> tuple[Manifest, list[Path]]:
     """Run the new files as a robot will: from the bundle alone."""
     folder, spec = work.shop.bundle, read_spec(work.shop.bundle)
@@ -179,6 +195,6 @@ def _verify(manifest: Manifest, target: Target, work: Work, gate: Gate) -> tuple
             if not faults and accuracy.passes(gate.max_error):
                 calls = _TIMED_CALLS_ON_GPU if target.needs_gpu else _TIMED_CALLS
                 latency = measure_latency(Policy(spec, backend), manifest.cameras, calls)
-                verified = replace(manifest, accuracy=asdict(accuracy), latency_ms=asdict(latency))
+                verified = replace(manifest, accuracy=gate.record(accuracy), latency_ms=asdict(latency))
                 return verified, target.extras(work, backend)
     raise gate.rejection(work.plan, accuracy, faults)

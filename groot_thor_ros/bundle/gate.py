@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from groot_thor_ros.bundle.progress import each, phase
 from groot_thor_ros.bundle.reference import Reference
 from groot_thor_ros.core.types import Array, Observation, Request
 from groot_thor_ros.quant.accuracy import TAIL, Accuracy, compare
+from groot_thor_ros.quant.apply import converted
 from groot_thor_ros.quant.calibration import Calibration
 from groot_thor_ros.quant.recipe import Plan, Recipe
 from groot_thor_ros.quant.search import search
@@ -43,6 +45,10 @@ class Gate:
     def measure(self, actions: Array) -> Accuracy:
         return compare(self.reference.policy, self.observations, self.expected, actions)
 
+    def record(self, accuracy: Accuracy) -> dict[str, Any]:
+        """For the manifest."""
+        return {"passed": accuracy.passes(self.max_error), **asdict(accuracy)}
+
     def simulate(self, plan: Plan) -> Accuracy:
         return self.measure(self.reference.simulate(plan, self.calibration, self.requests))
 
@@ -55,8 +61,8 @@ class Gate:
         return accuracy
 
     def search(self, formats: Collection[str]) -> Recipe:
-        def passes(plan: Plan) -> bool:
-            return self.simulate(plan).passes(SEARCH_MARGIN * self.max_error)
+        def passes() -> bool:
+            return self.measure(self.reference.run(self.requests)).passes(SEARCH_MARGIN * self.max_error)
 
         with phase("searching for the fewest weight bytes that pass"):
             return search(self.reference.network, self.calibration, self._ranking_requests(), formats, passes)
@@ -72,7 +78,8 @@ class Gate:
             if not rounded or (simulated.finite and simulated.worst.error < accuracy.worst.error / 3):
                 cause = f"In simulation {simulated.worst}, so the back end is to blame, not the recipe"
                 return Rejected(f"{verdict}. {cause}", accuracy, {})
-            errors = sensitivity(self.reference.network, rounded, self.calibration, each(self._ranking_requests()))
+            network = self.reference.network
+            errors = sensitivity(network, converted(network, rounded, self.calibration), each(self._ranking_requests()))
         total = sum(errors.values()) or 1
         blame = {name: errors[name] / total for name in sorted(errors, key=lambda name: -errors[name])[:_BLAMED]}
         layers = ", ".join(f"{name} ({plan[name].format}, {share:.0%})" for name, share in blame.items())

@@ -12,7 +12,7 @@ from groot_thor_ros.core.spec import Spec
 from groot_thor_ros.core.types import Array, Backend, Request
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.network import Network, empty_network, load_network
-from groot_thor_ros.quant.apply import apply_plan, restoring
+from groot_thor_ros.quant.apply import converted, restoring
 from groot_thor_ros.quant.calibration import Calibration
 from groot_thor_ros.quant.recipe import Plan
 
@@ -39,8 +39,7 @@ class Reference:
         return run_all(EagerBackend(self.spec, self.network, self.device), requests)
 
     def simulate(self, plan: Plan, calibration: Calibration, requests: Sequence[Request]) -> Array:
-        with restoring(self.network):
-            apply_plan(self.network, plan, calibration)
+        with restoring(self.network, converted(self.network, plan, calibration)):
             return self.run(requests)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from groot_thor_ros.bundle import machine
 from groot_thor_ros.bundle.load import weights_file
 from groot_thor_ros.bundle.manifest import PROFILE, fingerprint
 from groot_thor_ros.bundle.options import Options
-from groot_thor_ros.bundle.progress import phase, resumed
+from groot_thor_ros.bundle.progress import bar, phase, resumed
 from groot_thor_ros.bundle.reference import Reference
 from groot_thor_ros.bundle.workshop import Workshop
 from groot_thor_ros.core.errors import BackendError, InputError
@@ -141,6 +141,8 @@ class TensorRtTarget(OnnxTarget):
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "groot_thor_ros"
         name = re.sub(r"[^\w.]+", "-", f"tensorrt {trt.__version__} {self.gpu.name}.timings")
         timings = (options.timing_cache or default).expanduser() / name
+        if timings.parent.is_file():
+            raise InputError(f"--timing-cache takes a folder, and {timings.parent} is a file")
         timings.parent.mkdir(parents=True, exist_ok=True)
         self.builder = Builder(trt, options.workspace_mib, timings, options.dla)
         self.builder.check_dla(self.gpu.name)
@@ -155,8 +157,12 @@ class TensorRtTarget(OnnxTarget):
         for stage in STAGES:
             graph = graph_file(shop.scratch, stage)
             if stage in pending:
-                with phase(f"building the {stage} engine"), shop.making(stage, keys[stage], files[stage]):
-                    self.builder.build(graph, files[stage])
+                with (
+                    phase(f"building the {stage} engine"),
+                    shop.making(stage, keys[stage], files[stage]),
+                    bar() as show,
+                ):
+                    self.builder.build(graph, files[stage], show)
             else:
                 resumed(f"the {stage} engine")
             graph_weights_file(graph).unlink(missing_ok=True)
@@ -184,8 +190,7 @@ class TensorRtTarget(OnnxTarget):
     def extras(self, work: Work, backend: Backend) -> list[Path]:
         if not self.options.profile:
             return []
-        with phase("profiling"):
-            (work.shop.bundle / PROFILE).write_text(json.dumps(profile(_engines(backend)), indent=1))
+        (work.shop.bundle / PROFILE).write_text(json.dumps(profile(_engines(backend)), indent=1))
         return [work.shop.bundle / PROFILE]
 
     def _key(self, work: Work, stage: str) -> str:
@@ -197,17 +202,18 @@ class TensorRtTarget(OnnxTarget):
 
 def make_target(options: Options) -> Target:
     """Raises for whatever this machine or back end cannot do."""
+    if options.dla is not None and (options.onnx_only or options.backend != "tensorrt" or not machine.find_gpu()):
+        raise InputError("--dla is for TensorRT engines built on a device with a DLA: a Jetson Orin. Thor has none")
     for flag, given in (
         ("--onnx-only", options.onnx_only),
-        ("--dla", options.dla is not None),
         ("--profile", options.profile),
         ("--workspace", options.workspace_mib),
         ("--timing-cache", options.timing_cache),
     ):
         if given and options.backend != "tensorrt":
             raise InputError(f"{flag} is for the tensorrt back end, not {options.backend}")
-        if given and options.onnx_only and flag in ("--dla", "--profile"):
-            raise InputError(f"{flag} needs engines, and --onnx-only builds none")
+    if options.profile and options.onnx_only:
+        raise InputError("--profile needs engines, and --onnx-only builds none")
     kinds = {target.kind: target for target in (Target, CudaTarget, OnnxTarget, TensorRtTarget)}
     return kinds["onnx" if options.onnx_only else str(options.backend)](options)
 

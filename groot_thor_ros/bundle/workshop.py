@@ -75,6 +75,8 @@ class Workshop:
     def _check_output(self) -> None:
         """Only a bundle, with nothing of the user's in it, is ever replaced."""
         output = self.output
+        if output.is_mount() or output == Path.cwd():
+            raise InputError(f"a bundle is moved into place, which {output} does not allow: give a folder inside it")
         if not output.exists() or (output.is_dir() and not any(output.iterdir())):
             return
         if not (output / MANIFEST).is_file():

@@ -19,7 +19,7 @@ from groot_thor_ros.bundle.options import (
     Options,
 )
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, positive_int, print_json
-from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.quant.recipe import BUILT_IN
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = _options(arguments)
+    from torch import OutOfMemoryError
+
     from groot_thor_ros.bundle.build import build
     from groot_thor_ros.bundle.gate import Rejected
 
@@ -82,6 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
             _print_accuracy(accuracy)
         print(f"groot_thor build: verification failed, and nothing was written: {rejection}", file=sys.stderr)
         return 1
+    except OutOfMemoryError:
+        raise BackendError("the GPU is out of memory: stop what else uses it, and run the same command again") from None
     except KeyboardInterrupt:
         print("groot_thor build: interrupted; the same command goes on from the last finished step", file=sys.stderr)
         raise
@@ -93,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     if arguments.json:
-        print_json({"passed": True, "output": str(options.output), **manifest.as_json()})
+        print_json({"passed": manifest.accuracy["passed"], "output": str(options.output), **manifest.as_json()})
     else:
         _print_result(manifest, options)
     return 0

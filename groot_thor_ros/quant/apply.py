@@ -55,12 +55,20 @@ def apply_plan(network: Network, plan: Plan, calibration: Calibration) -> None:
         network.set_submodule(name, convert(linear, choice, calibration[name]))
 
 
+def converted(network: Network, plan: Plan, calibration: Calibration) -> dict[str, Linear]:
+    """The plan's layers in their formats, leaving the network as it is."""
+    linears = dict(network.linears())
+    return {name: convert(linears[name], choice, calibration[name]) for name, choice in plan.items()}
+
+
 @contextmanager
-def restoring(network: Network) -> Iterator[dict[str, Linear]]:
-    """The network's products, which are all put back afterwards."""
+def restoring(network: Network, replacements: Mapping[str, Linear] | None = None) -> Iterator[None]:
+    """Put the replacements in, and afterwards put back every product that the network had."""
     originals = dict(network.linears())
     try:
-        yield originals
+        for name, linear in (replacements or {}).items():
+            network.set_submodule(name, linear)
+        yield
     finally:
         for name, linear in originals.items():
             network.set_submodule(name, linear)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from groot_thor_ros.core.types import Request
 from groot_thor_ros.model.network import Network
-from groot_thor_ros.quant.apply import bytes_read, make_plan, weights_read
+from groot_thor_ros.quant.apply import bytes_read, converted, make_plan, restoring, weights_read
 from groot_thor_ros.quant.calibration import Calibration
 from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, PLAIN, Choice, Plan, Recipe, load_recipe
 from groot_thor_ros.quant.sensitivity import sensitivity
@@ -19,18 +19,20 @@ def search(
     calibration: Calibration,
     requests: Sequence[Request],
     formats: Collection[str],
-    passes: Callable[[Plan], bool],
+    passes: Callable[[], bool],
 ) -> Recipe:
     """Start with every large product in the narrowest of `formats`, and raise as few as `passes` allows.
 
     Layers are raised in the order of the error that they save for each byte that they add to a call.
+    `passes` judges the network, which has a candidate's layers while it runs.
     """
     narrow = ["nvfp4_awq"] * ("nvfp4" in formats) + [format for format in ("fp8", "int8") if format in formats][:1]
     recipe = load_recipe("fp8")
     base = make_plan(network, recipe, calibration)
     large = {name: choice.dtype for name, choice in base.items() if choice.format not in PLAIN}
     levels = [{name: Choice(format, dtype) for name, dtype in large.items()} for format in narrow]
-    errors = [sensitivity(network, level, calibration, requests) for level in levels] + [dict.fromkeys(large, 0.0)]
+    made = [converted(network, level, calibration) for level in levels]
+    errors = [sensitivity(network, layers, requests) for layers in made] + [dict.fromkeys(large, 0.0)]
     levels.append({name: Choice(dtype, dtype) for name, dtype in large.items()})
     counts = weights_read(network)
 
@@ -49,7 +51,10 @@ def search(
 
     def is_enough(count: int) -> bool:
         plan = plan_after(count)
-        enough = passes(plan)
+        plain = {name: choice for name, choice in plan.items() if choice.format in PLAIN}
+        ready = {name: made[narrow.index(choice.format)][name] for name, choice in plan.items() if name not in plain}
+        with restoring(network, ready | converted(network, plain, calibration)):
+            enough = passes()
         log.info("  %.1f MB for a call: %s", bytes_read(network, plan) / 1e6, "passes" if enough else "too rough")
         return enough
 

@@ -1,6 +1,6 @@
 """How much of the actions' error each layer's format causes, for all layers in one backward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,18 +12,13 @@ from groot_thor_ros.model.layers import Linear, Step
 from groot_thor_ros.model.network import Network
 from groot_thor_ros.quant.accuracy import importance
 from groot_thor_ros.quant.apply import restoring
-from groot_thor_ros.quant.calibration import Calibration
-from groot_thor_ros.quant.linear import convert
-from groot_thor_ros.quant.recipe import Plan
 
 FRAMES = 16
 """Enough to rank the layers: each estimate is then good to about a third."""
 
 
-def sensitivity(
-    network: Network, plan: Plan, calibration: Calibration, requests: Iterable[Request]
-) -> dict[str, float]:
-    """For the plan's layers, the mean squared error that each alone would cause, in shares of the actions' ranges.
+def sensitivity(network: Network, rough: Mapping[str, Linear], requests: Iterable[Request]) -> dict[str, float]:
+    """For the `rough` layers, the mean squared error that each alone would cause, in shares of the actions' ranges.
 
     To first order, a layer moves a random signed sum of the actions by its own error times that sum's
     gradient, and the square of that is on average the sum of the actions' squared errors.
@@ -31,21 +26,16 @@ def sensitivity(
     weights = torch.from_numpy(importance(network.spec.embodiment)).float()
     backend, random = EagerBackend(network.spec, network, network.device), torch.Generator().manual_seed(0)
     squares = []
-    with restoring(network) as originals, torch.enable_grad():
-        probes = {
-            name: _Probe(linear, convert(linear, plan[name], calibration[name]) if name in plan else None)
-            for name, linear in originals.items()
-        }
-        for name, probe in probes.items():
-            network.set_submodule(name, probe)
+    probes = {name: _Probe(linear, rough.get(name)) for name, linear in network.linears()}
+    with restoring(network, probes), torch.enable_grad():
         for request in requests:
             shape, inputs = backend.inputs(request)
             sources = {name: getattr(inputs, name).clone().requires_grad_() for name in ("patches", "state", "start")}
             actions = network.bind(shape)(inputs._replace(**sources))[: len(weights), : weights.shape[1]]
             signs = torch.randint(2, weights.shape, generator=random) * 2 - 1
             actions.backward((weights * signs).to(actions.device))
-            squares.append(torch.stack([probes[name].take() for name in plan]).square() / weights.numel())
-    return dict(zip(plan, torch.stack(squares).mean(0).nan_to_num(1, 1).tolist(), strict=True))
+            squares.append(torch.stack([probes[name].take() for name in rough]).square() / weights.numel())
+    return dict(zip(rough, torch.stack(squares).mean(0).nan_to_num(1, 1).tolist(), strict=True))
 
 
 class _Probe(Linear):

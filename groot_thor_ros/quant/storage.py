@@ -13,10 +13,15 @@ VERSION = 1
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, kind: str) -> None:
+    path.touch()
+    mode = (
+        path.stat().st_mode
+    )  # safetensors makes files that only their owner can read, and a robot may run as another.
     try:
         save_file({name: x.contiguous().cpu() for name, x in tensors.items()}, path, {"holds": f"{kind} {VERSION}"})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(mode)
 
 
 def load_tensors(path: Path, kind: str, device: str = "cpu") -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any
 
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.trt.library import checked, logger
+
+Show = Callable[[int, int], None]
+"""Is told how many steps of how many are done, in whichever of TensorRT's phases made the last one."""
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ class Builder:
         if self.dla >= cores:
             raise InputError(f"--dla {self.dla}: the {gpu} has the cores 0 to {cores - 1}")
 
-    def build(self, graph: Path, engine: Path) -> None:
+    def build(self, graph: Path, engine: Path, show: Show = lambda done, total: None) -> None:
         trt = self.trt
         builder = checked(trt, trt.Builder(logger(trt)), "start")
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -46,7 +50,7 @@ class Builder:
         self.configure(config)
         timings = self._load_timings(config)
         cancelled = threading.Event()
-        monitor = _monitor(trt, cancelled)
+        monitor = _monitor(trt, cancelled, show)
         config.progress_monitor = monitor
         # On a thread of its own, so that Ctrl-C is noticed during a build of many minutes.
         with ThreadPoolExecutor(1) as pool:
@@ -83,12 +87,15 @@ class Builder:
         return timings
 
 
-def _monitor(trt: ModuleType, cancelled: threading.Event) -> Any:
+def _monitor(trt: ModuleType, cancelled: threading.Event, show: Show) -> Any:
+    steps: dict[str, int] = {}
+
     class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            log.debug("TensorRT: %s", phase_name)
+            steps[phase_name] = num_steps
 
         def step_complete(self, phase_name: str, step: int) -> bool:
+            show(step + 1, steps.get(phase_name, 1))
             return not cancelled.is_set()
 
         def phase_finish(self, phase_name: str) -> None:

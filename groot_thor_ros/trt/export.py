@@ -49,9 +49,8 @@ def export(
         memory = {name.removeprefix(_MEMORY): given(name) for name in examples if name.startswith(_MEMORY)}
         return {"denoised": stages.denoise(given("actions"), given("gain"), memory, given("lengths"), given("step"))}
 
-    with restoring(network) as originals:
-        for name, linear in originals.items():
-            network.set_submodule(name, Product(name, linear, plan[name], calibration[name]))
+    products = {name: Product(name, linear, plan[name], calibration[name]) for name, linear in network.linears()}
+    with restoring(network, products):
         for stage, function in zip(STAGES, (vision, language, context, dit), strict=True):
             examples |= _write(stage, function, examples, folder)
 

@@ -14,6 +14,7 @@ from groot_thor_ros.core.spec import read_spec
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.network import load_network
+from groot_thor_ros.model.synthetic import write_checkpoint
 from groot_thor_ros.quant.accuracy import seeded_requests
 from groot_thor_ros.quant.calibration import calibrate
 
@@ -21,7 +22,17 @@ from groot_thor_ros.quant.calibration import calibrate
 @pytest.fixture(scope="session")
 def tiny(tiny_checkpoint):
     """The tiny arm in float32, calibrated. Tests leave its network as they found it."""
-    spec = read_spec(tiny_checkpoint, embodiment="new_embodiment")
+    return _calibrated(tiny_checkpoint)
+
+
+@pytest.fixture(scope="session", params=["tiny", "tiny-n1.6"])
+def either(request, tmp_path_factory):
+    """The same for each version of GR00T."""
+    return _calibrated(write_checkpoint(tmp_path_factory.mktemp("either"), size=request.param))
+
+
+def _calibrated(checkpoint):
+    spec = read_spec(checkpoint, embodiment="new_embodiment")
     network = load_network(spec, compact=True)
     policy, sizes = Policy(spec, EagerBackend(spec, network)), {"front": Size(64, 48), "wrist": Size(64, 48)}
     observations = varied_observations(policy, sizes, 4)
@@ -71,13 +82,13 @@ def recording(tiny_checkpoint, tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys, caplog):
+def command(capfd, caplog):
     """Runs `groot_thor build --json`: its status, its result, and all that it told the user."""
 
     def run(*words):
         caplog.clear()
         status = main(["build", *map(str, words), "--json"])
-        out, err = capsys.readouterr()
+        out, err = capfd.readouterr()
         return SimpleNamespace(status=status, result=json.loads(out or "null"), said=caplog.text + err)
 
     return run

@@ -35,6 +35,7 @@ def test_a_bag_becomes_engines_that_run_without_the_checkpoint(thor, command, ti
     assert manifest["layers"]["language.blocks.0.mlp.up"] == {"format": "nvfp4_awq", "dtype": "fp16"}
     assert manifest["accuracy"]["frames"] == 2 and 0.98 < manifest["accuracy"]["cosine"] < 1
     assert manifest["latency_ms"]["median"] > 0 and not list(tmp_path.glob(".*"))
+    assert {(output / name).stat().st_mode for name in manifest["files"]} == {robot.stat().st_mode}
 
     shutil.rmtree(checkpoint)
     with load_policy(output.rename(tmp_path / "moved")) as policy:
@@ -58,6 +59,19 @@ def test_nvidias_spellings_history_and_other_steps(thor, command, tiny_checkpoin
         assert (policy.backend.precision, policy.backend.capacity) == ("bf16", 200)
         given, expected = (each.act(observation, seed=0)["joint_position"] for each in (policy, exact))
     np.testing.assert_allclose(given, expected, atol=0.02)
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("tensorrt", "nvfp4"), ("torch", "fp8")])
+def test_n16(thor, build, tmp_path, backend, precision):
+    checkpoint = write_checkpoint(tmp_path / "n16", size="tiny-n1.6")
+    done = build("--backend", backend, "--precision", precision, *ROUGH, checkpoint=checkpoint)
+    assert done.status == 0, done.said
+    exact = load_policy(checkpoint, embodiment="new_embodiment", backend="torch")
+    observation = exact.example(dict.fromkeys(exact.embodiment.cameras, Size(64, 48)))
+    shutil.rmtree(checkpoint / "backbone")
+    with load_policy(build.output) as policy:
+        given, expected = (each.act(observation, seed=0)["single_arm"] for each in (policy, exact))
+    assert 0 < np.abs(given - expected).mean() < 0.02
 
 
 def test_a_rough_bundle_is_not_written_and_the_layer_is_named(build, tmp_path):
@@ -100,11 +114,12 @@ def test_every_status_of_tensorrt_is_checked(thor, build, failure):
         (("NVIDIA Thor", (11, 0)), "--precision int8 --backend cuda", "has bf16, fp16, fp8, not int8"),
         (("NVIDIA Thor", (11, 0)), "--dla", "Thor has none"),
         (("NVIDIA Thor", (11, 0)), "--backend cuda --profile", "--profile is for the tensorrt back end"),
-        (("NVIDIA Thor", (11, 0)), "--max-tokens 513", "from 16 to 512"),
+        (("NVIDIA Thor", (11, 0)), "--max-tokens 513", "from 32 to 512"),
         (("NVIDIA Thor", (11, 0)), "--calib-size 2000", "at most 1024"),
         (("NVIDIA Thor", (11, 0)), "--calibration nowhere", "there is no recording nowhere"),
         ((None, None), "", "torch finds none here"),
-        ((None, None), "--onnx-only --dla", "needs engines"),
+        ((None, None), "--dla", "Thor has none"),
+        ((None, None), "--onnx-only --profile", "needs engines"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_work(thor, on_gpu, build, gpu, words, cause):
@@ -148,17 +163,20 @@ def test_a_bundle_that_misses_25_hz_says_so(build, monkeypatch, seconds, misses)
     assert done.status == 0 and ("misses 25 Hz" in done.said) == misses
 
 
-def test_auto_finds_fewer_bytes_for_a_wider_limit(build, on_gpu):
-    results = [build("--backend", "torch", "--precision", "auto", "--max-error", limit).result for limit in (0.01, 0.5)]
+def test_auto_finds_fewer_bytes_for_a_wider_limit(build):
+    words = "--backend", "torch", "--precision", "auto", "--calib-size", 2, "--denoising-steps", 1
+    results = [build(*words, "--max-error", limit).result for limit in (0.02, 0.5)]
     strict, lax = ({layer["format"] for layer in result["layers"].values()} for result in results)
     assert "fp8" in strict and lax == {"nvfp4_awq", "fp16"}
-    assert results[1]["weight_bytes_per_call"] < results[0]["weight_bytes_per_call"] < 4e6
-    assert max(each["mean"] for each in results[0]["accuracy"]["dimensions"]) < 0.01
+    assert results[1]["weight_bytes_per_call"] < results[0]["weight_bytes_per_call"] < 1.2e6
+    assert max(each["mean"] for each in results[0]["accuracy"]["dimensions"]) < 0.02
 
 
 def test_onnx_only_needs_no_gpu_and_is_finished_on_one(build, command, on_gpu, thor, tiny_checkpoint):
     on_gpu(None, None)
     assert build("--onnx-only", "--precision", "fp8", "--max-error", 1e-4).status == 1
+    done = build("--onnx-only", "--precision", "nvfp4")
+    assert (done.status, done.result["passed"]) == (0, False) and "would fail verification" in done.said
     assert build("--onnx-only", "--precision", "fp8", *ROUGH).status == 0 and not thor.events
     onnx.checker.check_model(build.output / "dit.onnx", full_check=True)
     with pytest.raises(InputError, match=r"only ONNX files.*--from"):

@@ -7,7 +7,7 @@ from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.layers import Linear
 from groot_thor_ros.model.network import load_network
 from groot_thor_ros.quant.accuracy import importance
-from groot_thor_ros.quant.apply import apply_plan, bytes_read, make_plan, quantize, rebuild, restoring
+from groot_thor_ros.quant.apply import apply_plan, bytes_read, converted, make_plan, quantize, rebuild, restoring
 from groot_thor_ros.quant.calibration import KEPT_ROWS, calibrate
 from groot_thor_ros.quant.recipe import BUILT_IN, Choice, load_recipe
 from groot_thor_ros.quant.search import search
@@ -76,7 +76,7 @@ def test_a_state_dict_rebuilds_the_same_network(tiny, precision):
 def test_sensitivity_predicts_what_each_layer_alone_does(tiny):
     names = "vision.merger.down", "context.state.down", "dit.blocks.1.attend.out", "dit.decoder.down"
     plan, weights = dict.fromkeys(names, Choice("fp8", "fp32")), importance(tiny.spec.embodiment)
-    predicted = sensitivity(tiny.network, plan, tiny.calibration, tiny.seen * 2)
+    predicted = sensitivity(tiny.network, converted(tiny.network, plan, tiny.calibration), tiny.seen * 2)
 
     def actions():
         return np.stack([tiny.policy.backend.run(request)[:16, :6] for request in tiny.seen]) * weights
@@ -97,9 +97,9 @@ def test_the_search_raises_the_layers_that_matter_first(tiny):
     def found(formats, passes):
         return search(network, calibration, tiny.seen[:2], formats, passes).plan(dict(network.linears()))
 
-    plan = found(["fp8", "nvfp4"], lambda plan: plan["dit.blocks.2.mlp.down"].format == "fp16")
+    plan = found(["fp8", "nvfp4"], lambda: type(network.dit.blocks[2].mlp.down) is Linear)
     assert plan["dit.blocks.2.mlp.down"].format == "fp16"
     assert {plan[name].format for name in quiet} == {"nvfp4_awq"}
-    assert found(["int8", "fp16"], lambda plan: True) == make_plan(network, load_recipe("int8"), calibration)
-    hopeless = found(["int8", "fp8"], lambda plan: False)
+    assert found(["int8", "fp16"], lambda: True) == make_plan(network, load_recipe("int8"), calibration)
+    hopeless = found(["int8", "fp8"], lambda: False)
     assert bytes_read(network, hopeless) == bytes_read(network, make_plan(network, load_recipe("fp16"), calibration))

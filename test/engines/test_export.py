@@ -24,7 +24,7 @@ from groot_thor_ros.trt.product import Product
 from groot_thor_ros.trt.runtime import Engines
 from groot_thor_ros.trt.trace import Traced
 
-CAPACITY = 48
+CAPACITY = 64
 
 
 def exported(network, plan, calibration, example, folder):
@@ -68,14 +68,14 @@ def test_16_bit_graphs_match_the_goldens(shared, precision, tolerance, tmp_path)
 
 
 @pytest.mark.parametrize("precision", BUILT_IN)
-def test_graphs_are_as_accurate_as_the_simulation(tiny, precision, tmp_path):
+def test_graphs_are_as_accurate_as_the_simulation(either, precision, tmp_path):
     """One rounding that falls the other way changes all later ones, so whole graphs agree only in their error."""
-    plan, requests = make_plan(tiny.network, load_recipe(precision), tiny.calibration), tiny.requests[:3]
-    given = actions(exported(tiny.network, plan, tiny.calibration, requests[0], tmp_path), requests)
-    exact = actions(tiny.policy.backend, requests)
-    with restoring(tiny.network):
-        apply_plan(tiny.network, plan, tiny.calibration)
-        simulated = actions(tiny.policy.backend, requests)
+    plan, requests = make_plan(either.network, load_recipe(precision), either.calibration), either.requests[:3]
+    given = actions(exported(either.network, plan, either.calibration, requests[0], tmp_path), requests)
+    exact = actions(either.policy.backend, requests)
+    with restoring(either.network):
+        apply_plan(either.network, plan, either.calibration)
+        simulated = actions(either.policy.backend, requests)
     if precision == "fp32":
         np.testing.assert_allclose(given, exact, atol=1e-4, rtol=0)
     else:

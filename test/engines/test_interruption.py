@@ -99,6 +99,19 @@ def test_a_users_files_are_never_replaced(build, earlier, tiny_checkpoint, tmp_p
         assert "is not a bundle" in build("--output", taken).said
 
 
+def test_an_edited_recipe_is_used_or_spared(build, command, earlier, tiny_checkpoint):
+    with (build.output / "recipe.yaml").open("a") as file:
+        file.write("  dit.*: fp16\n")
+    assert "recipe.yaml has been edited" in build().said
+    assert command(tiny_checkpoint, "--from", build.output).result["layers"]["dit.decoder.up"]["format"] == "fp16"
+
+
+def test_the_working_folder_cannot_be_the_output(thor, build, monkeypatch):
+    build.output.mkdir()
+    monkeypatch.chdir(build.output)
+    assert "give a folder inside it" in build("--output", ".").said
+
+
 def test_two_builds_cannot_share_an_output(thor, build):
     with Workshop(build.output):
         assert "another build is writing" in build().said

@@ -19,9 +19,9 @@ trt = pytest.importorskip("tensorrt_rtx")
 
 
 @pytest.mark.parametrize("precision", BUILT_IN)
-def test_every_stage_builds(tiny, precision, tmp_path):
-    plan = make_plan(tiny.network, load_recipe(precision), tiny.calibration)
-    export(tiny.network, plan, tiny.calibration, tiny.requests[0], 64, tmp_path)
+def test_every_stage_builds(either, precision, tmp_path):
+    plan = make_plan(either.network, load_recipe(precision), either.calibration)
+    export(either.network, plan, either.calibration, either.requests[0], 64, tmp_path)
     for stage in STAGES:
         graph, engine = graph_file(tmp_path, stage), engine_file(tmp_path, stage)
         RtxBuilder(trt, workspace_mib=512).build(graph, engine)

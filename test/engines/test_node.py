@@ -1,0 +1,65 @@
+"""The lifecycle node runs a tensorrt bundle, over loopback DDS, with the double in TensorRT's place."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("rclpy")
+
+from rclpy.parameter import Parameter
+from support.dds_rig import SUCCESS, DdsRig, ros_context
+from support.rig import ARM_KEYS, write_robot
+
+from groot_thor_ros import load_policy
+from groot_thor_ros.model.synthetic import Robot, write_checkpoint
+from groot_thor_ros.ros.node import PolicyNode
+
+
+@pytest.fixture(scope="module")
+def context():
+    with ros_context() as context:
+        yield context
+
+
+@pytest.fixture
+def robot_file(thor, command, tmp_path):
+    robots = {"new_embodiment": Robot(("front",), ARM_KEYS, ARM_KEYS, {"single_arm": 0.2})}
+    checkpoint, path = (
+        write_checkpoint(tmp_path / "checkpoint", robots=robots),
+        write_robot(tmp_path, {"policy": "bundle"}),
+    )
+    assert command(checkpoint, "--robot", path, "--output", tmp_path / "bundle", "--precision", "fp16").status == 0
+    thor.events.clear()
+    return path
+
+
+def test_the_arm_moves_and_stops_when_an_engine_fails(context, robot_file, thor):
+    rig = DdsRig(context, robot_file, load_policy(robot_file.with_name("bundle")), tracking_timeout=0.0)
+    try:
+        rig.start().run(0.4)
+        assert rig.report["state"] == "running" and np.abs(rig.position).max() > 0.01
+        assert rig.controllers["arm"].accepted > 4 and not rig.controllers["arm"].rejected
+        thor.failing.add("run dit")
+        rig.run(0.2)
+        assert rig.report["state"] == "fault" and "could not run the dit engine" in rig.report["message"]
+        assert not rig.controllers["arm"].velocity.any()
+    finally:
+        rig.close()
+
+
+@pytest.mark.parametrize("size", [[32, 24], [64, 48]])
+def test_configure_loads_the_bundle_only_for_its_cameras(context, robot_file, thor, size, capfd):
+    write_robot(robot_file.parent, {"policy": "bundle", "cameras.front.size": size})
+    node = PolicyNode(
+        context=context, enable_rosout=False, parameter_overrides=[Parameter("robot", value=str(robot_file))]
+    )
+    try:
+        configured = node.trigger_configure() == SUCCESS
+        assert configured == (size == [32, 24])
+        if configured:
+            assert not thor.events and node.trigger_cleanup() == SUCCESS
+        else:
+            assert "built for the cameras front 32x24, not front 64x48" in capfd.readouterr().err
+    finally:
+        node.close()
+        node.destroy_node()
+    assert sum(event.startswith("free engine") for event in thor.events) == 4
