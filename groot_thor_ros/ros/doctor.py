@@ -19,7 +19,7 @@ from groot_thor_ros.control.fit import unfamiliar_state
 from groot_thor_ros.control.frames import to_frame
 from groot_thor_ros.control.problems import SECOND, staleness
 from groot_thor_ros.control.readings import Readings
-from groot_thor_ros.control.robot import GRIPPER_TYPES, MESSAGE_TYPES, Output, Robot
+from groot_thor_ros.control.robot import GRIPPER_TYPES, MESSAGE_TYPES, Camera, Output, Robot
 from groot_thor_ros.control.tuning import NODE_NAME, Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError, choices
@@ -30,6 +30,7 @@ from groot_thor_ros.ros.inputs import Inputs, interface
 DISCOVERY_WAIT = 3.0
 SLOW = 0.8
 """A topic is slow below this share of the rate at which the policy could use it."""
+_FEEDBACK = "_FeedbackMessage"
 
 
 @dataclass
@@ -99,7 +100,7 @@ class TopicDoctor:
                 if not self._cameras_on(topic):
                     self._readings.receive(topic, message, heard.stamps[-1], now)
 
-    def _cameras_on(self, topic: str) -> list[Any]:
+    def _cameras_on(self, topic: str) -> list[Camera]:
         return [camera for camera in self._robot.cameras.values() if camera.topic == topic]
 
     def _check_input(self, topic: str) -> Check:
@@ -165,14 +166,16 @@ class TopicDoctor:
         def listeners() -> str:
             interface(output.type)
             if output.type in GRIPPER_TYPES:
-                found, kinds = node.get_publishers_info_by_topic(f"{name}/_action/feedback"), f"{kind}_FeedbackMessage"
+                found, kinds = node.get_publishers_info_by_topic(f"{name}/_action/feedback"), kind + _FEEDBACK
             else:
                 found, kinds = node.get_subscriptions_info_by_topic(name), kind
             if names := sorted({each.node_name for each in found if each.topic_type == kinds}):
                 return f"heard by {', '.join(names)}"
             if found:
-                raise InputError(f"the robot file sends {kind}, but {found[0].node_name} takes {found[0].topic_type}")
-            alike = self._alike(name, kind, node.count_subscribers)
+                taken = found[0].topic_type.removesuffix(_FEEDBACK)
+                raise InputError(f"the robot file sends {kind}, but {found[0].node_name} takes {taken}")
+            ours = set(map(node.resolve_topic_name, self._heard))
+            alike = self._alike(name, kind, lambda topic: topic not in ours and node.count_subscribers(topic))
             raise InputError(f"nobody listens on {name}: is the controller active?{alike.removeprefix('.')}")
 
         check = attempt(output.topic, listeners, otherwise="warn" if self._tuning.dry_run else "fail")

@@ -13,6 +13,7 @@ from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Float64MultiArray, String
 from support.commands import LOOPBACK, run, run_json
+from support.recordings import write_robot
 from trajectory_msgs.msg import JointTrajectory
 
 from groot_thor_ros.doctor.machine import check_jetson
@@ -174,3 +175,21 @@ def test_a_jetsons_power_mode_and_clocks(tmp_path, monkeypatch, mode, lowest, le
     assert (power.level, clocks.level) == (level, level)
     assert mode in power.message
     assert f"{lowest} " in clocks.message
+
+
+def test_a_bundle_is_held_against_its_files_and_the_cameras(doctor, capsys, tiny_checkpoint, tmp_path):
+    bundle, built_for = tmp_path / "bundle", write_robot(tmp_path / "built.yaml", tiny_checkpoint, size=(80, 60))
+    options = ["--robot", built_for, "--output", bundle, "--backend", "torch", "--precision", "fp32"]
+    assert run(capsys, "build", tiny_checkpoint, *options)[0] == 0
+    assert run(capsys, "doctor", bundle)[0] == 0
+
+    with drivers():
+        status, checks = doctor("--use-sim-time", policy=str(bundle))
+    assert status == 1
+    assert "built for the cameras front 80x60, wrist 80x60, not front 64x48" in checks["policy"]
+    assert checks["/clock"].startswith("fail: simulated time stands still")
+
+    (bundle / "statistics.json").write_text("{}")
+    status, out, _ = run(capsys, "doctor", bundle)
+    assert status == 1
+    assert "statistics.json is damaged" in out
