@@ -74,7 +74,7 @@ def _robot_checks(arguments: argparse.Namespace, robot: "Robot", tuning: Tuning)
     from groot_thor_ros.load import open_embodiment
 
     try:
-        embodiment = open_embodiment(robot.policy, embodiment=robot.embodiment, server=getattr(robot, "server", None))
+        embodiment = open_embodiment(robot.policy, embodiment=robot.embodiment, server=robot.server)
     except (InputError, BackendError):
         yield Check("topics", "fail", "not checked, as the policy's keys cannot be read")
         return

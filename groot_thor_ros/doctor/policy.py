@@ -23,7 +23,7 @@ def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None
 
     def server() -> str:
         wishes = {"backend": tuning.backend, "precision": tuning.precision or None, **options}
-        policy: Any = load_policy(source, server=getattr(robot, "server", None), **wishes)
+        policy: Any = load_policy(source, server=robot.server if robot else None, **wishes)
         with policy:
             if robot and set(robot.sizes) == set(policy.embodiment.cameras):
                 policy.warm_up(robot.sizes)
@@ -73,7 +73,7 @@ def check_speed(robot: Robot, tuning: Tuning) -> Check:
     options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
 
     def work() -> str:
-        with load_policy(robot.policy, server=getattr(robot, "server", None), **options) as policy:
+        with load_policy(robot.policy, server=robot.server, **options) as policy:
             median = measure_latency(policy, robot.sizes, calls=5).median
             loop = Loop(robot, policy, tuning.changed({"dry_run": True}))
             loop.latencies[0] = median / 1e3

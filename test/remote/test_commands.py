@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.commands import python, run, run_json
 from support.recordings import write_robot
-from support.servers import PATIENCE, Caller, PlainService, batch_of, observation_for, running
+from support.servers import PATIENCE, Caller, PlainService, batch_of, observation_for, running, serving
 
 WITHOUT_TORCH = """
 import sys
@@ -102,3 +102,17 @@ def test_inspect_and_init_say_what_nvidias_server_lacks(capsys, tiny_checkpoint,
         for command in ("inspect", "init"):
             status, _, error = run(capsys, command, address)
             assert status == 2 and "its checkpoint's folder" in error
+
+
+def test_doctor_asks_the_server_with_the_robot_files_token(capsys, arm, tmp_path, monkeypatch):
+    monkeypatch.setattr("groot_thor_ros.cli.doctor.find_spec", lambda name: None)  # No topics are listened to.
+    (tmp_path / "token").write_text("sesame")
+
+    def checks(address, more=""):
+        found = run_json(capsys, "doctor", "--robot", write_robot(tmp_path / "robot.yaml", address, more=more))[1]
+        return {check["name"]: (check["level"], check["message"]) for check in found["checks"]}
+
+    with serving(arm, token="sesame") as address:
+        refused, accepted = checks(address), checks(address, "server: {token_file: token}\n")
+    assert refused["policy"][0] == "fail" and "API token" in refused["policy"][1]
+    assert accepted["policy"][0] == accepted["robot file"][0] == "ok" and "gpu" not in accepted
