@@ -11,7 +11,8 @@ from groot_thor_ros.control.rotations import OF_FORMAT
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.scaling import Statistics
-from groot_thor_ros.core.types import Array
+from groot_thor_ros.core.server import has_statistics
+from groot_thor_ros.core.types import Actions, Array
 
 FAR = 5
 """Training data that reaches this many times as far as a joint can is taken to be in other units."""
@@ -20,6 +21,7 @@ VERY_FAR = 20
 LEAST_MARGIN = 0.25
 """In ROS units: a joint that barely moved in training may still start this far from where it was."""
 
+_UNITS_DIFFER = "The units probably differ: set `scale` and `offset` (57.2958 for a checkpoint in degrees)"
 _MISTAKES = {
     "the checkpoint takes degrees: multiply `scale` by 57.2958": 180 / math.pi,
     "the checkpoint takes radians: divide `scale` by 57.2958": math.pi / 180,
@@ -53,6 +55,8 @@ def check_fit(robot: Robot, embodiment: Embodiment) -> list[str]:
             )
     for output in robot.outputs.values():
         _check_output(robot, output, embodiment)
+    if not has_statistics(embodiment):
+        return [_check_without_statistics(robot)]
     return [warning for output in robot.outputs.values() for warning in _check_range(robot, output, embodiment)]
 
 
@@ -73,6 +77,8 @@ def check_limits(robot: Robot) -> None:
 
 def unfamiliar_state(robot: Robot, embodiment: Embodiment, state: Mapping[str, Array], margin: float) -> str | None:
     """Names the first value of `state` ([history, width] by key) that is far outside the training range."""
+    if not has_statistics(embodiment):
+        return None
     for key, source in robot.state.items():
         values, trained = state[key][-1], embodiment.state[key].statistics
         allowed = np.maximum(margin * (trained.max - trained.min), LEAST_MARGIN * np.abs(source.scale))
@@ -85,6 +91,28 @@ def unfamiliar_state(robot: Robot, embodiment: Embodiment, state: Mapping[str, A
                 f"Likely cause: {_likely_cause(source, values, trained, outside)}"
             )
     return None
+
+
+def far_actions(robot: Robot, actions: Actions) -> str | None:
+    """Where the training range is unknown, each chunk is held against the limits as that range would have been."""
+    for output in robot.outputs.values():
+        if beyond := _excess(robot, output, np.hstack([actions[key] for key in output.keys]), "was sent to")[0]:
+            return f"outputs: {output.name}: the policy's actions far exceed the limits: {beyond[0]}. {_UNITS_DIFFER}"
+    return None
+
+
+def _check_without_statistics(robot: Robot) -> str:
+    remedy = "Give its checkpoint's JSON files as `server: {checkpoint: FOLDER}`, or use `groot_thor serve`"
+    for key, state in robot.state.items():
+        if state.pose and not state.pose.rotation.startswith("rot6d"):
+            raise InputError(
+                f"{robot.path}: state: {key}: {state.pose.rotation} has several ways to write one rotation, and the "
+                f"server gives no statistics to tell which the policy was trained on. {remedy}"
+            )
+    return (
+        "the server gives no statistics, so neither the units nor the robot's state can be checked against the "
+        f"training data before the robot moves. {remedy}"
+    )
 
 
 def _likely_cause(source: State, values: Array, trained: Statistics, outside: Array) -> str:
@@ -157,24 +185,30 @@ def _allowed(robot: Robot, output: Output, column: int) -> tuple[float, float] |
 
 def _check_range(robot: Robot, output: Output, embodiment: Embodiment) -> list[str]:
     statistics = [embodiment.actions[key].statistics for key in output.keys]
-    ends = output.to_ros(np.hstack([[each.min, each.max] for each in statistics]))
-    ends = np.sort(ends, axis=0) * (robot.dataset_fps if output.mode == "delta" else 1)
+    ends = np.hstack([[each.min, each.max] for each in statistics])
+    beyond, warnings = _excess(robot, output, ends, "was trained on")
+    if beyond:
+        raise InputError(
+            f"{robot.path}: outputs: {output.name}: the training range far exceeds the limits: {'; '.join(beyond)}. "
+            f"{_UNITS_DIFFER}"
+        )
+    return warnings
+
+
+def _excess(robot: Robot, output: Output, values: Array, verb: str) -> tuple[list[str], list[str]]:
+    """Of `values` [rows, columns] in model units: the columns far beyond their limits, and those at all beyond."""
+    values = output.to_ros(values) * (robot.dataset_fps if output.mode == "delta" else 1)
     quantity = "position" if output.mode == "absolute" else "velocity"
     far = FAR if output.joints and quantity == "position" else VERY_FAR
     beyond, warnings = [], []
-    for column, (low, high) in enumerate(ends.T):
+    for column, (low, high) in enumerate(zip(values.min(axis=0), values.max(axis=0), strict=True)):
         allowed = _allowed(robot, output, column)
         if allowed and math.isfinite(half := (allowed[1] - allowed[0]) / 2):
             reach = max(allowed[0] + half - low, high - allowed[0] - half) / half
             text = (
-                f"'{output.columns[column]}' was trained on [{low:.4g}, {high:.4g}] in ROS units, "
+                f"'{output.columns[column]}' {verb} [{low:.4g}, {high:.4g}] in ROS units, "
                 f"but its {quantity} limits are [{allowed[0]:.4g}, {allowed[1]:.4g}]"
             )
             beyond += [text] * bool(reach > far)
             warnings += [f"{text}: expect limiting"] * bool(reach > 1.1)
-    if beyond:
-        raise InputError(
-            f"{robot.path}: outputs: {output.name}: the training range far exceeds the limits: {'; '.join(beyond)}. "
-            "The units probably differ: set `scale` and `offset` (57.2958 for a checkpoint in degrees)"
-        )
-    return warnings
+    return beyond, warnings

@@ -13,7 +13,7 @@ import numpy as np
 
 from groot_thor_ros.control.chunking import Chunker, Plan, blend
 from groot_thor_ros.control.drives import Command
-from groot_thor_ros.control.fit import check_fit, unfamiliar_state
+from groot_thor_ros.control.fit import check_fit, far_actions, unfamiliar_state
 from groot_thor_ros.control.frames import VISIBLE_MOTION
 from groot_thor_ros.control.governor import Governor
 from groot_thor_ros.control.observer import Observer, Snapshot
@@ -23,6 +23,7 @@ from groot_thor_ros.control.robot import Robot
 from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import has_statistics
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix
 
 CLOCK_GAP = SECOND // 2
@@ -99,6 +100,7 @@ class Loop:
     ) -> None:
         self.robot, self._policy, self._collect = robot, policy, collect
         self.fit_warnings = check_fit(robot, policy.embodiment)
+        self._checks_units = not has_statistics(policy.embodiment) and not tuning.dry_run
         self.observer = Observer(robot, policy.embodiment, tuning)
         self._chunker = Chunker(robot, policy.embodiment)
         self.governor = Governor(robot, self._chunker, self.observer.readings, send, tuning.dry_run)
@@ -227,6 +229,8 @@ class Loop:
                 return None
             self.latencies.append((now - job.started) / SECOND)
             values = self._chunker.join(actions)
+            if self._checks_units and (excess := far_actions(self.robot, actions)):
+                raise Problem(Cause.OUTSIDE_LIMITS, excess)
             plan = self._chunker.plan(values, job.snapshot.stamp, job.step, job.prefix)
             self._check_overrun(plan, now)
             if self._plan and self.chunking == "blend":

@@ -6,6 +6,7 @@ from typing import Any
 
 from groot_thor_ros.control.limits import JointLimit, ToolLimit, read_urdf_limits
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import ServerSettings
 from groot_thor_ros.core.types import Array, Size
 
 MESSAGE_TYPES = {
@@ -105,6 +106,7 @@ class Robot:
     backbone: str | None
     letterbox: bool | None
     denoising_steps: int | None
+    server: ServerSettings
     dataset_fps: float
     cameras: dict[str, Camera]
     state: dict[str, State]

@@ -14,6 +14,7 @@ from groot_thor_ros.control.rotations import CONVENTIONS
 from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.files import read_text, read_yaml
 from groot_thor_ros.core.images import MAX_IMAGE_SIDE
+from groot_thor_ros.core.server import ServerSettings, is_server
 from groot_thor_ros.core.types import Size
 
 VERSION = 1
@@ -41,7 +42,7 @@ def read_robot(path: str | Path) -> Robot:
     if file.integer("version") != VERSION:
         raise file.error(f"this release reads version {VERSION}, not {file.values['version']}: upgrade groot_thor_ros")
     file.only(
-        *("version", "policy", "embodiment", "backbone", "letterbox", "denoising_steps", "dataset_fps"),
+        *("version", "policy", "embodiment", "backbone", "letterbox", "denoising_steps", "server", "dataset_fps"),
         *("cameras", "state", "outputs", "ignore", "limits"),
     )
     if blanks := file.blanks():
@@ -59,6 +60,7 @@ def read_robot(path: str | Path) -> Robot:
         backbone=_source(file, "backbone", path.parent) if "backbone" in file else None,
         letterbox=file.flag("letterbox", None),
         denoising_steps=file.integer("denoising_steps", None),
+        server=_server(file.entry("server", {}), path.parent, cameras, state),
         dataset_fps=float(file.positive("dataset_fps", most=1000)),
         cameras=cameras,
         state=state,
@@ -86,7 +88,18 @@ def _source(file: Entry, key: str, folder: Path) -> str:
         raise file.wrong(key, "a folder or a hub id")
     given = Path(text).expanduser()
     local = text.startswith(".") or len(given.parts) == 1 or (folder / given.parts[0]).exists()
-    return str(folder / given) if local and "://" not in text else text
+    return str(folder / given) if local and not is_server(text) else text
+
+
+def _server(entry: Entry, folder: Path, cameras: Mapping[str, Camera], states: Mapping[str, State]) -> ServerSettings:
+    entry.only("token_file", "checkpoint", "timeout")
+    return ServerSettings(
+        token_file=folder / Path(entry.text("token_file")).expanduser() if "token_file" in entry else None,
+        timeout=entry.positive("timeout", ServerSettings.timeout, most=3600),
+        checkpoint=_source(entry, "checkpoint", folder) if "checkpoint" in entry else None,
+        sizes={key: camera.size for key, camera in cameras.items()},
+        state_widths={key: len(state.joints or state.indices or ()) for key, state in states.items()},
+    )
 
 
 def _camera(key: str, entry: Entry) -> Camera:

@@ -130,6 +130,7 @@ class Session:
         """Whether the back end let go. A hung one is closed if it ever returns."""
         with self._lock:
             self._owned.close()
+        self._abandon()
         closing = self._worker.submit(self._unload)
         if not self._worker.close(0.5 if self._interrupted() else CLOSE_WAIT):
             return False
@@ -201,12 +202,17 @@ class Session:
 
     def _load(self, load: Loader, robot: Robot, tuning: Tuning) -> NodePolicy:
         options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
-        self._policy = load(robot.policy, **options)
+        self._policy = load(robot.policy, server=robot.server, **options)
         return self._policy
 
     def _unload(self) -> None:
         if self._policy:
             self._policy.close()
+
+    def _abandon(self) -> None:
+        """A wait for a server can be cut short, which frees the worker to connect again. A GPU call cannot."""
+        if abandon := getattr(self._policy, "abandon", None):
+            abandon()
 
     def _await(self, work: Callable[[], Any]) -> Any:
         future = self._worker.submit(work)
@@ -259,6 +265,8 @@ class Session:
                 self.loop.fault(Problem(Cause.INTERNAL, f"{type(error).__name__}: {error}"), now)
             for gripper in self._grippers if self.loop.state is not Phase.RUNNING else ():
                 gripper.withdraw()
+            if self.loop.state is Phase.FAULT:
+                self._abandon()
             if self._summary() != before:
                 if self.loop.state is Phase.RUNNING:
                     self._timings.clear()
