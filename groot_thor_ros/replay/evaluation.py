@@ -1,7 +1,7 @@
 """Runs the policies on each observation, and scores what they answer."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix
 from groot_thor_ros.replay.output_bag import OutputBag
-from groot_thor_ros.replay.results import Episode, Results
+from groot_thor_ros.replay.results import CURVES, Episode, Results
 from groot_thor_ros.replay.statistics import Difference, Moment
 
 OTHER_SEED = 2**32
@@ -42,6 +42,10 @@ class Prediction:
     rows: Array
     other: Array | None
     """The other policy's rows."""
+
+    def only(self, steps: Array | slice) -> "Prediction":
+        other = None if self.other is None else self.other[steps]
+        return replace(self, times=self.times[steps], rows=self.rows[steps], other=other)
 
 
 class Evaluation:
@@ -85,9 +89,7 @@ class Evaluation:
         after = np.round(self.offsets * query.step * 1e9).astype(np.int64)
         if self.output:
             self.output.chunk(query.stamp, after, self._joints.names, rows)
-        scored = slice(self.horizon)
-        other = None if other is None else other[scored]
-        return actions, Prediction(episode, query.step, query.stamp + after[scored], rows[scored], other)
+        return actions, Prediction(episode, query.step, query.stamp + after, rows, other).only(slice(self.horizon))
 
     def score(self, prediction: Prediction, recorded: Array, until: int | None) -> None:
         """`recorded` is [steps, joints], NaN where unknown. The next chunk took over at `until`."""
@@ -97,16 +99,18 @@ class Evaluation:
         episode.errors.add(errors)
         if (known := errors[~np.isnan(errors)]).size:
             episode.plot("recorded", episode.moment(int(prediction.times[0])).time, np.abs(known).mean())
-        if not episode.plotted and not self.output:
+        times = prediction.times.tolist()
+        # Whole chunks are drawn end to end: first steps alone lie near the state, and would flatter any policy.
+        drawn = episode.plotted and (until is None or until > episode.drawn_until)
+        if not drawn and not self.output:
             return
         other = np.full_like(recorded, np.nan) if prediction.other is None else prediction.other
-        shown = len(errors) if until is None else max(int(np.searchsorted(prediction.times, until)), 1)
-        for at, stamp in enumerate(prediction.times[:shown].tolist()):
-            values = np.array([prediction.rows[at], recorded[at], other[at]])
-            if episode.plotted:
-                episode.curves.add(((stamp - episode.origin) / 1e9, values))
-            if self.output:
-                for topic, row in zip(("predicted", "recorded", "against"), values, strict=True):
+        for at, (stamp, values) in enumerate(zip(times, np.stack([other, recorded, prediction.rows], 1), strict=True)):
+            if drawn and stamp > episode.drawn_until:
+                episode.curves.add(((stamp - episode.origin) / 1e9, values.copy()))
+                episode.drawn_until = stamp
+            if self.output and (until is None or stamp < until or not at):
+                for topic, row in zip(CURVES, values, strict=True):
                     self.output.values(topic, stamp, self._joints.names, row)
 
     def _compare(self, name: str, first: Array, second: Array, episode: Episode, query: Query) -> None:

@@ -12,11 +12,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from groot_thor_ros.core.images import ImageSettings
 from groot_thor_ros.core.types import Array, Observation, Size
 from groot_thor_ros.replay import charts, wording
-from groot_thor_ros.replay.results import COMPARISONS, Episode, Results
+from groot_thor_ros.replay.results import COMPARISONS, CURVES, Episode, Results
 from groot_thor_ros.replay.statistics import Moment
 
-_CURVES = ("predicted", "recorded", "against")
-_LEGEND = {"predicted": "predicted", "recorded": "the demonstrator", "latency": "latency", **COMPARISONS}
+_LEGEND = {"predicted": "predicted", "recorded": "the demonstrator", **COMPARISONS}
 
 
 class Picture(NamedTuple):
@@ -79,14 +78,14 @@ def _charts(episode: Episode, joints: tuple[str, ...]) -> tuple[list[charts.Char
         return {name: np.array(episode.peaks[name].points) for name in names if name in episode.peaks}
 
     whole = [
-        charts.chart("Mean error of each chunk against the demonstrator", peaks("recorded"), from_zero=True),
-        charts.chart("Mean difference of each chunk from", peaks(*COMPARISONS), from_zero=True),
+        charts.chart("Mean error of each chunk", peaks("recorded"), from_zero=True),
+        charts.chart("Mean difference of each chunk", peaks(*COMPARISONS), from_zero=True),
         charts.chart("Latency in ms", peaks("latency"), from_zero=True),
     ]
     times = np.array([time for time, _ in episode.curves.items])
-    values = np.array([rows for _, rows in episode.curves.items]).reshape(len(times), len(_CURVES), len(joints))
+    values = np.array([rows for _, rows in episode.curves.items]).reshape(len(times), len(CURVES), len(joints))
     each = [
-        charts.chart(joint, {name: np.column_stack([times, values[:, row, at]]) for row, name in enumerate(_CURVES)})
+        charts.chart(joint, {name: np.column_stack([times, values[:, row, at]]) for row, name in enumerate(CURVES)})
         for at, joint in enumerate(joints)
     ]
     return list(filter(None, whole)), list(filter(None, each))

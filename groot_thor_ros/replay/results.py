@@ -13,6 +13,7 @@ from groot_thor_ros.replay.statistics import Difference, Distribution, Errors, M
 PLOTTED_EPISODES = 10
 CURVE_POINTS = 1200
 PICTURES = 6
+CURVES = ("against", "recorded", "predicted")
 COMPARISONS = {
     "against": "the other policy",
     "live_run": "the recorded run's chunks",
@@ -32,7 +33,8 @@ class Episode:
     inferences: int = 0
     instructions: list[str] = field(default_factory=list)
     curves: Thinned[tuple[float, Array]] = field(default_factory=lambda: Thinned(CURVE_POINTS))
-    """Seconds, and the predicted, recorded and other policy's values: [3, joints]."""
+    """Seconds, and the values of each of `CURVES`: [3, joints]."""
+    drawn_until: int = -1
     peaks: dict[str, Peaks] = field(default_factory=dict)
     """Each inference's mean error, by what it was set against; and its latency."""
 

@@ -139,8 +139,7 @@ class DatasetSource:
                 query = Query(stamp, 1 / dataset.fps, observation, settings.tuning.seed + number)
                 prediction, rows = evaluation.infer(episode, query)[1], step + offsets
                 inside = (rows >= 0) & (rows < length)
-                recorded = np.where(inside[:, None], actions[np.clip(rows, 0, length - 1)], np.nan)
-                evaluation.score(prediction, recorded, origin + round((length - 0.5) * SECOND / dataset.fps))
+                evaluation.score(prediction.only(inside), actions[rows[inside]], until=None)
                 progress((done + step) / total)
             done, origin = done + length, origin + (int(length / dataset.fps) + 2) * SECOND
 
