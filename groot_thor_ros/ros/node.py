@@ -93,10 +93,13 @@ class PolicyNode(LifecycleNode):
                 self._close(session)
 
     def _close(self, session: Session) -> None:
-        if not session.close():
-            self.hung = True
-            self.get_logger().error("the back end has not returned, so its memory cannot be freed: restart the node")
         gc.unfreeze()
+        try:
+            if not session.close():
+                self.hung = True
+                self.get_logger().error("the back end has not returned, so its memory is not free: restart the node")
+        except Exception:  # As a GPU may after a fault; rclpy would say nothing of it.
+            self.get_logger().error(f"the policy failed to close: {traceback.format_exc()}")
 
     def _attempt(self, cause: Cause, work: Callable[[], None]) -> bool:
         """rclpy would swallow a transition's exception without a word."""

@@ -110,8 +110,10 @@ class Reports:
             logger.error(summary + ". Call ~/reset, or send an empty instruction" * (status.state == Phase.FAULT))
         elif news:
             logger.info(summary)
-        # A warning's first words say what it is about. Each is logged once in a state.
-        self._said, self._warned = (status.state, status.cause), set() if news else self._warned
+        self._said = status.state, status.cause
+        # A warning's first words say what it is about. Each is logged once in a run.
+        if news and status.state == Phase.RUNNING:
+            self._warned.clear()
         for warning in status.warnings:
             if (subject := warning.partition(":")[0]) not in self._warned:
                 self._warned.add(subject)

@@ -270,6 +270,13 @@ def test_cleanup_lets_go_of_the_policy_and_configure_works_again(dds_rig):
         assert rig.policy.closed and loop() is None and threading.active_count() == threads
 
 
+def test_a_policy_that_fails_to_close_is_logged(dds_rig, capfd):
+    rig = dds_rig()
+    rig.policy.close = lambda: 1 / 0
+    assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_cleanup() == SUCCESS
+    assert "ZeroDivisionError" in capfd.readouterr().err
+
+
 def test_cleanup_does_not_wait_for_ever_on_a_hung_back_end(dds_rig, capfd, monkeypatch):
     monkeypatch.setattr(session, "CLOSE_WAIT", 0.05)
     rig = dds_rig(latency=math.inf).start().run(0.1)
