@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from node import CONFIGURE_TIMEOUT, SPAWN, run_cameras
+from node_drivers import drive_joints
 from node_rig import Mannequin, write_random_checkpoint, write_robot_file
 
 from groot_thor_ros.cli.options import positive_int, print_json
@@ -20,7 +21,6 @@ from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.ros.process import NodeProcess, node_process
-from groot_thor_ros.ros.simulator import drive_joints
 
 SAMPLES, MOST_GROWTH = 10, 0.02
 # This measures memory, so a busy machine should not stop it.
