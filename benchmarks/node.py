@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 from groot_thor_ros.msg import ActionChunk, PolicyStatus
+from node_drivers import World, drive_joints, publish_cameras
 from node_rig import Mannequin, Recording, write_random_checkpoint, write_robot_file
 from rclpy.executors import SingleThreadedExecutor
 
@@ -34,9 +35,7 @@ from groot_thor_ros.core.files import read_json
 from groot_thor_ros.core.timing import Latency
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.data.metadata import read_metadata
-from groot_thor_ros.demo.world import World
 from groot_thor_ros.ros.process import NodeError, NodeProcess, node_process, peer_node
-from groot_thor_ros.ros.simulator import drive_joints, publish_cameras
 
 SPAWN = multiprocessing.get_context("spawn")
 CONFIGURE_TIMEOUT = 900

@@ -1,1 +1,1 @@
-"""The two things that the demo puts around the real node: a simulated world, and a policy for it."""
+"""What the demo puts around the real node: a simulated arm, a task, and a small policy trained for it."""

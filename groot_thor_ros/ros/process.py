@@ -30,11 +30,11 @@ class NodeError(RuntimeError):
     """The node ended, refused a transition or did not answer."""
 
 
-class NodeProcess:
-    """`peer` shares the node's namespace, and is spun during every wait."""
+class NodeLink:
+    """To a node that runs anywhere. `peer` shares its namespace, and is spun during every wait."""
 
-    def __init__(self, peer: Node, process: subprocess.Popen[bytes], log: Path) -> None:
-        self.peer, self.process, self._log = peer, process, log
+    def __init__(self, peer: Node) -> None:
+        self.peer = peer
         self.status: dict[str, str] = {}
         """The fields of the newest PolicyStatus, from /diagnostics, which needs no built messages."""
         self._executor = SingleThreadedExecutor(context=peer.context)
@@ -75,15 +75,32 @@ class NodeProcess:
         while not until():
             if time.monotonic() > end:
                 return False
-            if self.process.poll() is not None:
-                raise self._error(f"the node ended with status {self.process.returncode}")
-            self._executor.spin_once(0.02)
+            self._spin_once()
         return True
+
+    def _spin_once(self) -> None:
+        self._executor.spin_once(0.02)
 
     def _on_diagnostics(self, message: DiagnosticArray) -> None:
         for entry in message.status:
             if f"/{entry.name}".startswith(f"{self.peer.get_namespace()}/{NODE_NAME}:"):
                 self.status = {pair.key: pair.value for pair in entry.values}
+
+    def _error(self, what: str) -> NodeError:
+        return NodeError(what)
+
+
+class NodeProcess(NodeLink):
+    """To a node that is this process's child."""
+
+    def __init__(self, peer: Node, process: subprocess.Popen[bytes], log: Path) -> None:
+        super().__init__(peer)
+        self.process, self._log = process, log
+
+    def _spin_once(self) -> None:
+        if self.process.poll() is not None:
+            raise self._error(f"the node ended with status {self.process.returncode}")
+        super()._spin_once()
 
     def _error(self, what: str) -> NodeError:
         return NodeError("\n".join([what, *self._log.read_text(errors="replace").splitlines()[-10:]]))
@@ -108,10 +125,11 @@ def peer_node(name: str, namespace: str) -> Iterator[Node]:
 def node_process(
     folder: Path, parameters: Mapping[str, Any], environment: Mapping[str, str] | None = None
 ) -> Iterator[NodeProcess]:
-    """In a namespace of its own, so that relative topics reach no real robot. Logs to `folder`/node.log."""
+    """In a namespace of its own, so that relative topics and the clock reach no robot. Logs to `folder`/node.log."""
     namespace, log, params = f"/simulated_{os.getpid()}", folder / "node.log", folder / "params.yaml"
     params.write_text(json.dumps({"/**": {"ros__parameters": dict(parameters)}}, ensure_ascii=False))
     arguments = ["--ros-args", "--params-file", str(params), "-r", f"__ns:={namespace}", "--disable-external-lib-logs"]
+    arguments += ["-r", "/clock:=clock"]
     with peer_node("simulator", namespace) as peer, log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "groot_thor_ros.ros.node", *arguments],

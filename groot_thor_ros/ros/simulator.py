@@ -1,59 +1,187 @@
-"""Puts a simulated world on the topics of a robot file, as a robot's drivers would."""
+"""The simulated robot as a ROS node. It owns the clock, and waits for the policy node at every tick."""
 
-import array
+import sys
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+import rclpy
+from rclpy.executors import ExternalShutdownException
 from rclpy.node import Node
-from rclpy.qos import qos_profile_sensor_data
+from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState
 from trajectory_msgs.msg import JointTrajectory
 
-from groot_thor_ros.control.robot import Robot
-from groot_thor_ros.core.types import Array
-from groot_thor_ros.demo.world import Follower, World
+from groot_thor_ros.control.problems import SECOND
+from groot_thor_ros.control.tuning import NODE_NAME
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.data.messages import header_stamp, ros2_types
+from groot_thor_ros.demo.recording import Recording, make_folder, record
+from groot_thor_ros.demo.simulation import COMMANDS, IMAGES, STATES, TICK, Simulation, message
+from groot_thor_ros.demo.task import Result, Scene, deal, named_colour
+from groot_thor_ros.ros.process import NodeError, NodeLink
+
+ANSWER_WAIT = 2.0
+"""Seconds of the wall clock after which a tick goes by without an answer."""
+_TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
 
 
-def publish_cameras(node: Node, robot: Robot, world: World, rate_hz: float) -> None:
-    publishers = {
-        camera: node.create_publisher(Image, camera.topic, qos_profile_sensor_data) for camera in robot.cameras.values()
-    }
+class Simulator:
+    """Results do not depend on the machine's speed: in simulated time, inference is instant."""
 
-    def publish() -> None:
-        for camera, publisher in publishers.items():
-            width, height = camera.size
-            message = Image(width=width, height=height, step=3 * width, encoding="rgb8")
-            message.header.stamp = node.get_clock().now().to_msg()
-            message.data = array.array("B", world.render(camera.key, camera.size).tobytes())
-            publisher.publish(message)
+    def __init__(self, node: NodeLink, simulation: Simulation, real_time: bool = False) -> None:
+        self._node, self._simulation, self._real_time = node, simulation, real_time
+        self.recording: Recording | None = None
+        kinds = {IMAGES: Image, STATES: JointState, "clock": Clock}
+        self._publishers = {topic: node.peer.create_publisher(kind, topic, 10) for topic, kind in kinds.items()}
+        node.peer.create_subscription(JointTrajectory, COMMANDS, self._follow, 10, raw=True)
+        self._commanded = 0
+        """The stamp of the newest trajectory. That of a hold is 0."""
+        self._ticked = 0.0
 
-    node.create_timer(1 / rate_hz, publish)
+    def connect(self) -> None:
+        """Wait until the policy node is active, and both hear each other."""
+        self._node.wait_for("the node to be active", lambda: self._node.status.get("state") == "idle", timeout=600)
+        self._node.wait_for(
+            "the node to listen", lambda: all(p.get_subscription_count() for p in self._publishers.values())
+        )
+        self._node.wait_for("the node's commands", lambda: self._node.peer.count_publishers(COMMANDS))
+
+    def set_up(self, scene: Scene) -> None:
+        self._simulation.reset(scene)
+        for _ in range(3):
+            self.tick()
+        self._node.spin(0.05)  # A tick that the node has yet to see would start the episode early.
+
+    def attempt(self, instruction: str) -> Result:
+        """Instruct the node, run until the episode is decided, and stop the arm."""
+        self._instruct(instruction)
+        began = self._simulation.now
+        while not (result := self._simulation.verdict(instruction, began, self._interruption(instruction))):
+            self.tick()
+            self._node.spin(
+                ANSWER_WAIT, lambda: self._commanded >= self._simulation.now or self._interruption(instruction)
+            )
+        self.stop()
+        return result
+
+    def stop(self) -> None:
+        self._instruct("")
+        self._node.wait_for("the node to stop the arm", lambda: not self._commanded)
+
+    def tick(self) -> None:
+        if self._real_time:
+            self._node.spin(self._ticked + TICK / SECOND - time.monotonic())
+            self._ticked = time.monotonic()
+        simulation = self._simulation
+        simulation.advance(TICK)
+        self._publish(IMAGES, image := simulation.image())
+        self._publish(STATES, simulation.joint_state())
+        self._publish("clock", message("rosgraph_msgs/Clock", simulation.stamp()))
+        if self.recording:
+            self.recording.film(simulation.world, image)
+
+    def _interruption(self, instruction: str) -> str | None:
+        status = self._node.status
+        if status["state"] in ("fault", "inactive", "unconfigured"):
+            return f"{status['cause']}: {status['message']}"
+        return "another instruction" if status["instruction"] != instruction else None
+
+    def _instruct(self, text: str) -> None:
+        self._node.instruct(text)
+        self._publish(f"{NODE_NAME}/instruction", message("std_msgs/String", text))
+
+    def _publish(self, topic: str, value: Any) -> None:
+        """On the topic if it is the simulator's, and into the bag."""
+        data = bytes(ros2_types().serialize_cdr(value, value.__msgtype__))
+        if topic in self._publishers:
+            self._publishers[topic].publish(data)
+        if self.recording:
+            self.recording.write(topic, value.__msgtype__, self._simulation.now, data)
+
+    def _follow(self, data: bytes) -> None:
+        trajectory, now = ros2_types().deserialize_cdr(data, _TRAJECTORY), self._simulation.now
+        self._simulation.controller.receive(now / SECOND, trajectory)
+        self._commanded = header_stamp(trajectory)
+        if self.recording:
+            self.recording.write(COMMANDS, _TRAJECTORY, now, data)
 
 
-def drive_joints(
-    node: Node, robot: Robot, world: World, rate_hz: float, on_trajectory: Callable[[float, Array], None]
-) -> None:
-    """Steps the world and publishes its joints. `on_trajectory` gets the time of arrival and [points, joints]."""
-    [state_topic], [output] = {state.topic for state in robot.state.values()}, robot.outputs.values()
-    publisher = node.create_publisher(JointState, state_topic, qos_profile_sensor_data)
-    follower, message, clock = Follower(world.positions()), JointState(name=list(world.joints)), node.get_clock()
-    stepped = clock.now().nanoseconds / 1e9
+def play(
+    simulator: Simulator,
+    scenes: list[Scene],
+    folder: Path,
+    say: Callable[[str], object],
+    score: Callable[[Result], Result] = replace,
+) -> list[Result]:
+    """An episode for each scene, recorded into `folder`."""
+    results = []
+    with record(folder) as recording:
+        simulator.recording = recording
+        for number, scene in enumerate(scenes, 1):
+            simulator.set_up(scene)
+            results.append(result := score(simulator.attempt(scene.instruction)))
+            recording.cut(result)
+            say(f"{number:3}  {_line(result)}")
+        simulator.recording = None
+    return results
 
-    def step() -> None:
-        nonlocal stepped
-        now = clock.now()
-        last, stepped = stepped, now.nanoseconds / 1e9
-        world.step(follower.at(stepped), stepped - last)
-        message.header.stamp, message.position = now.to_msg(), world.positions().tolist()
-        publisher.publish(message)
 
-    def follow(trajectory: JointTrajectory) -> None:
-        now, stamp = clock.now().nanoseconds / 1e9, trajectory.header.stamp
-        start = (stamp.sec + stamp.nanosec / 1e9) or now
-        offsets = [point.time_from_start.sec + point.time_from_start.nanosec / 1e9 for point in trajectory.points]
-        points = np.array([point.positions for point in trajectory.points])
-        follower.follow(now, start + np.array(offsets), points, [world.joints.index(j) for j in trajectory.joint_names])
-        on_trajectory(now, points)
+def _line(result: Result) -> str:
+    return f"{'ok' if result.success else 'FAILED':6}  {f'{result.instruction}:':32} {result.outcome}"
 
-    node.create_timer(1 / rate_hz, step)
-    node.create_subscription(JointTrajectory, output.topic, follow, 10)
+
+def _serve(peer: Node) -> None:
+    """Plays some episodes, and then whatever the user asks for, each in a new scene."""
+    episodes, seed = (peer.declare_parameter(name, 0).value for name in ("episodes", "seed"))
+    output, node, logger = peer.declare_parameter("output", "").value, NodeLink(peer), peer.get_logger()
+    if min(episodes, seed) < 0:
+        raise InputError("episodes and seed must not be negative")
+    folder = make_folder(Path(output).expanduser() if output else None) if episodes else None
+    simulator = Simulator(node, Simulation(), real_time=True)
+    simulator.connect()
+    if folder:
+        play(simulator, [deal(seed + number) for number in range(episodes)], folder, logger.info)
+        logger.info(f"wrote {folder.absolute()}/demo.gif and {folder.absolute()}/bag")
+    topic = peer.resolve_topic_name(f"{NODE_NAME}/instruction")
+    logger.info(f"Your turn: ros2 topic pub --once {topic} std_msgs/msg/String 'data: pick up the blue cube'")
+    for number in count(seed + episodes):
+        simulator.set_up(deal(number))
+        while not (instruction := node.status["instruction"]):
+            simulator.tick()
+            node.spin(0.001)
+        try:
+            named_colour(instruction)
+        except InputError as error:
+            logger.warning(str(error))
+            simulator.stop()
+        else:
+            logger.info(_line(simulator.attempt(instruction)))
+        for _ in range(SECOND // TICK):
+            simulator.tick()
+
+
+def main(args: list[str] | None = None) -> int:
+    rclpy.init(args=args)
+    peer = Node("simulator")
+    try:
+        _serve(peer)
+    except (InputError, NodeError, OSError) as error:
+        peer.get_logger().error(str(error))
+        return 2
+    except (KeyboardInterrupt, ExternalShutdownException):
+        pass
+    except Exception:
+        if rclpy.ok():  # Otherwise a signal closed the context under a call.
+            raise
+    finally:
+        peer.destroy_node()
+        rclpy.try_shutdown()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,91 @@
+"""The task: three cubes at random places, and an instruction that names the one to pick up."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.types import Array, Size
+
+ROBOT_FILE = Path(__file__).with_name("robot.yaml")
+CHECKPOINT = Path(__file__).with_name("policy")
+CAMERA = Size(128, 128)
+
+COLOURS = ("red", "green", "blue")
+CUBE = 0.04
+"""Metres along a side."""
+AREA = np.array([[0.40, -0.2], [0.62, 0.2]])
+"""The lowest and highest x and y of a cube, in metres from the arm's base."""
+SPACING = 0.1
+LIFTED = 0.12
+"""A cube whose centre is this high has been picked up."""
+TIME_LIMIT = 6.0
+"""Seconds. The demonstrator takes about 1.5."""
+
+HOME = np.array([0.0, -0.45, 0.0, -2.6, 0.0, 2.15, np.pi / 4, 0.04])
+"""Seven joints in radians, and how far each finger is open in metres."""
+PHRASES = ("pick up the {} cube", "lift the {} block", "grab the {} one", "get me the {} cube please")
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    joints: Array
+    cubes: Array
+    """[colours, 3]: x, y and yaw."""
+    instruction: str
+
+
+@dataclass(frozen=True)
+class Result:
+    instruction: str
+    wanted: str
+    lifted: str | None
+    seconds: float
+    fault: str | None
+    """Why the node stopped the arm, if it did."""
+
+    @property
+    def success(self) -> bool:
+        return self.lifted == self.wanted
+
+    @property
+    def outcome(self) -> str:
+        did = f"lifted the {self.lifted} cube" if self.lifted else "lifted nothing"
+        return f"{did} in {self.seconds:.1f} s{f', stopped by {self.fault}' if self.fault else ''}"
+
+    def against_another(self) -> "Result":
+        """Scored as if the next colour had been named."""
+        return replace(self, wanted=COLOURS[(COLOURS.index(self.wanted) + 1) % len(COLOURS)])
+
+
+def named_colour(instruction: str) -> str:
+    named = set(re.findall(r"\w+", instruction.lower())).intersection(COLOURS)
+    if len(named) != 1:
+        raise InputError(f"the instruction must name exactly one of the cubes' colours: {', '.join(COLOURS)}")
+    return named.pop()
+
+
+def interval(successes: int, episodes: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a success rate."""
+    square = 1.96**2
+    centre, spread = successes + square / 2, 1.96 * math.sqrt(successes * (1 - successes / episodes) + square / 4)
+    return max((centre - spread) / (episodes + square), 0), min((centre + spread) / (episodes + square), 1)
+
+
+def deal(seed: int | np.random.Generator) -> Scene:
+    random = np.random.default_rng(seed)
+    cubes, colour = scatter(random), COLOURS[random.integers(len(COLOURS))]
+    joints = HOME + np.append(random.uniform(-0.05, 0.05, 7), 0)
+    return Scene(joints, cubes, random.choice(PHRASES).format(colour))
+
+
+def scatter(random: np.random.Generator) -> Array:
+    """Places for the cubes, far enough apart for the fingers."""
+    while True:
+        places = random.uniform(*AREA, (len(COLOURS), 2))
+        if all(np.linalg.norm(a - b) > SPACING for a, b in combinations(places, 2)):
+            return np.column_stack([places, random.uniform(-0.2, 0.2, len(COLOURS))])

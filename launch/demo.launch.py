@@ -1,0 +1,57 @@
+"""The demo: the policy node and a simulated Panda play some episodes, and then take the user's instructions."""
+
+from launch.actions import (
+    DeclareLaunchArgument,
+    GroupAction,
+    IncludeLaunchDescription,
+    OpaqueFunction,
+    SetEnvironmentVariable,
+)
+from launch.substitutions import LaunchConfiguration
+from launch_ros.actions import Node, SetRemap
+from launch_ros.parameter_descriptions import ParameterValue
+
+from groot_thor_ros.demo.task import ROBOT_FILE
+from groot_thor_ros.ros import transport
+from groot_thor_ros.share import share_folder
+from launch import LaunchContext, LaunchDescription
+
+NAMESPACE = "/demo"
+"""Goes before every topic, the clock too, so that a robot on this machine hears none of them."""
+ARGUMENTS = {
+    "episodes": ("5", "How many to play and record before it is the user's turn."),
+    "seed": ("0", "Of the first scene."),
+    "output": ("", "A new folder for the GIF and the bag. Empty takes groot_demo, groot_demo_2, ..."),
+    "log_level": ("warn", "The policy node's: debug, info, warn, error or fatal."),
+}
+
+
+def generate_launch_description() -> LaunchDescription:
+    declared = [DeclareLaunchArgument(name, default_value=x, description=text) for name, (x, text) in ARGUMENTS.items()]
+    return LaunchDescription([*declared, OpaqueFunction(function=start)])
+
+
+def start(context: LaunchContext) -> list:
+    transport.isolate()
+    arguments = {"robot": str(ROBOT_FILE), "namespace": NAMESPACE, "use_sim_time": "true"}
+    policy = IncludeLaunchDescription(
+        str(share_folder() / "launch" / "policy.launch.py"), launch_arguments=arguments.items()
+    )
+    kinds = {"episodes": int, "seed": int, "output": str}
+    simulator = Node(
+        package="groot_thor_ros",
+        executable="simulator",
+        namespace=NAMESPACE,
+        parameters=[{name: ParameterValue(LaunchConfiguration(name), value_type=kind) for name, kind in kinds.items()}],
+        additional_env=transport.camera_environment(),
+        output="screen",
+        on_exit=finish,
+    )
+    # A tiny network gains nothing from threads.
+    surroundings = [SetRemap("/clock", f"{NAMESPACE}/clock"), SetEnvironmentVariable("OMP_NUM_THREADS", "1")]
+    return [GroupAction([*surroundings, policy]), simulator]
+
+
+def finish(event, context: LaunchContext) -> None:
+    if not context.is_shutdown:
+        raise RuntimeError("the simulator ended: the log above says why")

@@ -1,0 +1,76 @@
+"""The demo as users run it: the real node, over DDS, with the shipped policy."""
+
+import json
+import shutil
+
+import pytest
+from support.commands import python, run, run_json
+
+pytest.importorskip("pybullet")
+pytest.importorskip("rclpy")
+
+from PIL import Image, ImageSequence
+
+from groot_thor_ros.demo.task import CHECKPOINT, COLOURS, deal, named_colour
+
+
+def demo(folder, *words):
+    result = python("-m", "groot_thor_ros", "demo", *words, cwd=folder, OMP_NUM_THREADS="1")
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    result = demo(folder, "--episodes", 3, "--seed", SEED, "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    return folder, json.loads(result.stdout)
+
+
+SEED = next(s for s in range(500, 600) if len({named_colour(deal(s + n).instruction) for n in range(3)}) == 3)
+
+
+def test_the_node_picks_up_each_colour(played):
+    _, report = played
+    assert (report["success_rate"], report["episodes"], report["ok"]) == (1, 3, True)
+    assert sorted(each["lifted"] for each in report["results"]) == sorted(COLOURS)
+    assert all(each["lifted"] in each["instruction"] and not each["fault"] for each in report["results"])
+
+
+def test_the_gif_moves(played):
+    folder, report = played
+    with Image.open(folder / report["gif"]) as gif:
+        assert len({picture.convert("RGB").tobytes() for picture in ImageSequence.Iterator(gif)}) > 30
+
+
+def test_the_bag_replays(played, capsys):
+    folder, report = played
+    status, replayed = run_json(capsys, "replay", folder / report["bag"], "--robot", folder / report["robot"])
+    assert status == 0, replayed
+
+
+def test_a_policy_that_cannot_load_fails_the_demo(tmp_path):
+    shutil.copytree(CHECKPOINT, tmp_path / "mine", ignore=shutil.ignore_patterns("*.safetensors"))
+    result = demo(tmp_path, "--policy", "mine")
+    assert result.returncode == 1
+    assert "model.safetensors is missing" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--instruction", "pick up the cube"], "red, green, blue"),
+        (["--instruction", "the red one, not the blue"], "exactly one"),
+        (["--seed", "-1"], "negative"),
+        (["--policy", "."], "not a checkpoint"),
+        (["--output", "."], "not an empty folder"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(words, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "robot.yaml").write_text("mine")
+    status, _, err = run(capsys, "demo", *words)
+    assert status == 2
+    assert cause in err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -1,0 +1,96 @@
+"""The task, its scoring and its controls, without ROS."""
+
+import sys
+from contextlib import closing
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+from support.commands import ROOT, python
+
+pytest.importorskip("pybullet")
+sys.path.append(str(ROOT / "tools"))
+
+from demo_policy import collect
+from demo_policy.expert import arm_at, grasp_point
+from demo_policy.lockstep import run_episode
+
+from groot_thor_ros import load_policy
+from groot_thor_ros.demo import task
+from groot_thor_ros.demo.follower import Follower
+from groot_thor_ros.demo.recording import make_folder
+from groot_thor_ros.demo.simulation import Simulation
+
+
+@pytest.fixture(scope="module")
+def policy():
+    with load_policy(task.CHECKPOINT, backend="torch") as policy:
+        yield policy
+
+
+def test_the_policy_is_a_small_n17(policy):
+    assert policy.spec.checkpoint.version == "N1.7"
+    assert sum(path.stat().st_size for path in task.CHECKPOINT.rglob("*")) < 5e6
+
+
+@pytest.mark.parametrize("chunking", ["auto", "blend"])
+def test_the_task_is_done_under_delay(policy, chunking):
+    simulation = Simulation()
+    with closing(simulation.world):
+        results = [run_episode(simulation, policy, seed, 125, chunking=chunking).result for seed in range(700, 704)]
+    assert sum(result.success for result in results) >= 3, results
+    assert not any(result.success and result.against_another().success for result in results)
+
+
+def test_the_task_needs_the_camera(policy):
+    simulation = Simulation(blank_camera=True)
+    with closing(simulation.world):
+        assert sum(run_episode(simulation, policy, seed, 300).result.success for seed in range(700, 704)) <= 1
+
+
+@given(st.integers(0, 2**63))
+def test_a_seed_gives_one_scene_that_can_be_done(seed):
+    scene, again = task.deal(seed), task.deal(seed)
+    assert (scene.instruction, scene.cubes.tolist()) == (again.instruction, again.cubes.tolist())
+    assert task.named_colour(scene.instruction) in scene.instruction
+    assert all(np.linalg.norm(a - b) > task.SPACING for a, b in combinations(scene.cubes[:, :2], 2))
+    points = np.column_stack([scene.cubes[:, :2], np.full(3, task.CUBE / 2)])
+    np.testing.assert_allclose(grasp_point(arm_at(points)), points, atol=1e-9)
+
+
+def test_colours_are_whole_words_in_any_case():
+    assert task.named_colour("Fetch the BLUE one, Fred!") == "blue"
+
+
+@pytest.mark.parametrize("successes", [0, 33, 97, 100])
+def test_the_interval_is_wilsons(successes):
+    expected = binomtest(successes, 100).proportion_ci(method="wilson")
+    assert task.interval(successes, 100) == pytest.approx(tuple(expected), abs=1e-4)
+
+
+def test_a_second_run_gets_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [make_folder(None).name for _ in range(2)] == ["groot_demo", "groot_demo_2"]
+
+
+def test_the_follower_bridges_from_where_it_is_and_holds_the_end():
+    follower = Follower("ab", np.array([1.0, 5.0]))
+    follower.follow(10.0, np.array([9.0, 11.0, 12.0]), np.array([[-9.0], [3.0], [4.0]]), [0])
+    assert [follower.at(now).tolist() for now in (10.0, 10.5, 11.5, 99.0)] == [[1, 5], [2, 5], [3.5, 5], [4, 5]]
+    follower.follow(10.5, np.array([11.5]), np.array([[7.0, 0.0]]), [1, 0])
+    assert follower.at(11.0).tolist() == [1, 6]
+
+
+def test_training_lowers_the_loss_and_writes_a_checkpoint_that_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(collect, "EPISODES", 2)
+    collect.collect(tmp_path / "data", 0)
+    words = "train", tmp_path / "data", tmp_path / "policy", "--steps", 20, "--batch", 4
+    result = python("tools/train_demo_policy.py", *words, OMP_NUM_THREADS="1", PYTHONPATH=str(ROOT))
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[3]) for line in result.stdout.splitlines() if line.startswith("step")]
+    assert losses[-1] < 0.9 * losses[0]
+    with load_policy(tmp_path / "policy", backend="torch") as trained:
+        assert trained.act(trained.example({"front": task.CAMERA}))["arm"].shape == (16, 7)

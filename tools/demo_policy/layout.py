@@ -1,0 +1,63 @@
+"""All of the demo's checkpoint but its weights: N1.7 with small dimensions."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demo_policy.expert import HORIZON
+from groot_thor_ros.core.types import Array
+from groot_thor_ros.demo.task import CAMERA
+from groot_thor_ros.model.synthetic import Robot, write_metadata
+
+TAG = "new_embodiment"
+KEYS = {"arm": slice(0, 7), "gripper": slice(7, 8)}
+_WIDTH = 128
+_STACK = {"num_attention_heads": 4, "attention_head_dim": 32}
+_SIZES = {
+    "config.json": {
+        "backbone_embedding_dim": _WIDTH,
+        "hidden_size": _WIDTH,
+        "input_embedding_dim": _WIDTH,
+        "max_num_embodiments": 1,
+        "max_state_dim": 8,
+        "max_action_dim": 8,
+        "action_horizon": HORIZON,
+        "max_seq_len": HORIZON,
+        "diffusion_model_cfg": {**_STACK, "num_layers": 4, "output_dim": _WIDTH},
+        "vl_self_attention_cfg": {**_STACK, "num_layers": 1},
+    },
+    "processor_config.json": {
+        "processor_kwargs": {"shortest_image_edge": CAMERA.height, "crop_fraction": 1.0, "use_percentiles": False}
+    },
+    "backbone/config.json": {
+        "text_config": {"hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH},
+        "vision_config": {"hidden_size": 64, "intermediate_size": 256},
+    },
+}
+
+
+def write_layout(folder: Path, states: Array, actions: Array) -> Path:
+    """The statistics are those of `states` [n, 8] and `actions` [n, steps, 8]."""
+    widths = {key: span.stop - span.start for key, span in KEYS.items()}
+    write_metadata(folder, robots={TAG: Robot(("front",), widths, widths, relative={"arm": 1}, horizon=HORIZON)})
+    statistics = {
+        "state": {key: _statistics(states[:, span]) for key, span in KEYS.items()},
+        "action": {key: _statistics(actions[:, 0, span]) for key, span in KEYS.items()},
+        "relative_action": {"arm": _statistics((actions - states[:, None])[..., KEYS["arm"]])},
+    }
+    for name, changes in {**_SIZES, "statistics.json": {TAG: statistics}}.items():
+        (folder / name).write_text(json.dumps(_merged(json.loads((folder / name).read_text()), changes), indent=1))
+    return folder
+
+
+def _statistics(values: Array) -> dict[str, Any]:
+    quantiles = dict(zip(("min", "q01", "q99", "max"), np.quantile(values, [0, 0.01, 0.99, 1], axis=0), strict=True))
+    return {
+        name: x.round(6).tolist() for name, x in {**quantiles, "mean": values.mean(0), "std": values.std(0)}.items()
+    }
+
+
+def _merged(old: Any, new: Any) -> Any:
+    return old | {key: _merged(old.get(key, {}), x) for key, x in new.items()} if isinstance(new, dict) else new
