@@ -1,0 +1,107 @@
+"""Hub ids, through the real client and a small hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import numpy as np
+import pytest
+from support.checkpoints import edit
+
+from groot_thor_ros import InputError, load_policy
+from groot_thor_ros.core.checkpoint import open_checkpoint
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+        api = parts[0] == "api"
+        owner, name, verb, *rest = [*parts[2:], "info"] if api else parts
+        repo, headers = self.server.root / owner / name, {"X-Repo-Commit": COMMIT}
+        files = {str(path.relative_to(repo)): path.read_bytes() for path in repo.rglob("*") if path.is_file()}
+        status, body = 200, b""
+        if not files:
+            status, headers["X-Error-Code"] = 404, "RepoNotFound"
+        elif verb == "tree":
+            listing = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
+            body = json.dumps(listing).encode()
+        elif api:
+            info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            body = json.dumps(info).encode()
+        elif self.server.gated == name:
+            status, headers["X-Error-Code"] = 403, "GatedRepo"
+        else:
+            body = files["/".join(rest[1:])]
+            headers["ETag"] = f'"{digest(body)}"'
+            self.server.fetched.add(f"{name}/{'/'.join(rest[1:])}")
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(tiny_checkpoint, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.root, server.fetched, server.gated = tmp_path / "hub", set(), None
+    policy = shutil.copytree(tiny_checkpoint, server.root / "lab/policy/task")
+    (policy / "backbone").rename(server.root / "lab/backbone")
+    (server.root / "lab/backbone/model.safetensors").write_text("gigabytes")
+    (policy / "optimizer.pt").write_text("gigabytes")
+    edit(policy / "config.json", model_name="lab/backbone")
+    local = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
+    download = huggingface_hub.snapshot_download
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: download(*a, **k, **local))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def act(source):
+    policy = load_policy(source, embodiment="libero_sim", backend="torch")
+    return policy.act(policy.example({"image": (64, 64), "wrist_image": (64, 64)}), seed=0)["x"]
+
+
+def test_only_what_is_needed_is_fetched_and_then_it_works_offline(hub, tiny_checkpoint):
+    assert open_checkpoint("lab/policy/task").version == "N1.7"
+    assert all(name.endswith(".json") and name.startswith("policy/") for name in hub.fetched)
+    np.testing.assert_array_equal(act("lab/policy/task"), act(tiny_checkpoint))
+    assert [name for name in hub.fetched if not name.endswith(".json")] == ["policy/task/model.safetensors"]
+    hub.shutdown()
+    hub.server_close()
+    np.testing.assert_array_equal(act("lab/policy/task"), act(tiny_checkpoint))
+
+
+def test_a_gated_backbone_names_both_ways_out(hub):
+    hub.gated = "backbone"
+    with pytest.raises(InputError, match=r"lab/backbone is gated.*hf auth login.*--backbone"):
+        act("lab/policy/task")
+
+
+def test_an_unknown_id(hub):
+    with pytest.raises(InputError, match="lab/nothing is not a folder here, and the hub did not give it"):
+        open_checkpoint("lab/nothing")
+
+
+def test_no_network(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(InputError, match="the hub did not give it"):
+        open_checkpoint("lab/policy/task")
