@@ -28,7 +28,7 @@ ARGUMENTS = {
     "robot": (None, "The robot file."),
     "params_file": (str(share_folder() / "config" / "policy.yaml"), "The node's parameters. dry_run is always on."),
     "instruction": ("", "Takes the place of the recorded instructions."),
-    "episode": ("0", "Which one to play, in a folder of bags."),
+    "episode": ("", "The only one to play, of a bag or of a folder of bags."),
     "rate": ("1.0", "Factor on the recording's pace. Lower it where inference is slow."),
     "namespace": ("replay", "Goes before every topic, so that a robot on the same network hears none of them."),
     "log_level": ("info", "debug, info, warn, error or fatal."),
@@ -69,7 +69,7 @@ def start(context: LaunchContext) -> list:
         namespace=namespace,
         parameters=[
             {name: ParameterValue(text, value_type=str) for name, text in texts.items() if text},
-            {"rate": rate, "episode": int(given["episode"])},
+            {"rate": rate} | ({"episode": int(given["episode"])} if given["episode"] else {}),
         ],
         output="screen",
         on_exit=finish,

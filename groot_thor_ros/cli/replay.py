@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("what to run").add_argument
     add("--episodes", "--traj-ids", metavar="N", nargs="+", type=_episodes, help="such as 0 3 5-9 (default: all)")
-    add("--steps", metavar="N", type=positive_int, help="only the first N frames of each episode")
+    add("--steps", metavar="N", type=positive_int, help="only the first N frames of each bag or data set's episode")
     add("--execution-horizon", "--action-horizon", metavar="N", type=positive_int, help="steps between inferences")
     add("--chunking", metavar="MODE", help="for a bag: auto, rtc, blend or replace")
     add("--instruction", metavar="TEXT", help="instead of the recorded instructions")
@@ -92,6 +92,7 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
     if arguments.instruction is not None and not arguments.instruction.strip():
         raise InputError("--instruction is empty")
     options = (robot.policy_options if robot else {}) | given("embodiment", "backbone", "denoising_steps")
+    options["server"] = robot.server if robot else None
     against = None
     if given("against", "against_backend", "against_precision"):
         other = arguments.against or source

@@ -21,10 +21,11 @@ def _absolute(topic: str) -> str:
 
 
 class Bag:
-    """One episode. A relative topic name finds its topic in any namespace, if only one has it."""
+    """A relative topic name finds its topic in any namespace, if only one has it."""
 
-    def __init__(self, index: int, parts: Sequence[Part]) -> None:
-        self.index = index
+    def __init__(self, index: int, parts: Sequence[Part], alone: bool, wanted: Sequence[int] | None = None) -> None:
+        """A bag among others is one episode. One that is `alone` may hold several, of which some are `wanted`."""
+        self.index, self.alone, self.wanted = index, alone, wanted
         self.path = parts[0].path.parent if len(parts) > 1 else parts[0].path
         self.types = {_absolute(each.topic): each.type for part in parts for each in part.file.channels.values()}
         self.start, self.end = min(part.file.start for part in parts), max(part.file.end for part in parts)
@@ -136,4 +137,8 @@ def open_bags(path: Path, episodes: Sequence[int] | None = None, notes: list[str
     """The bags at `path`, numbered from 0 in the order of their names. Missing files go into `notes`."""
     with closing(Scratch()) as scratch:
         found = dict(enumerate(find_parts(path, scratch, [] if notes is None else notes)))
-        yield [Bag(index, found[index]) for index in select_episodes({index: index for index in found}, episodes, path)]
+        if len(found) == 1:
+            yield [Bag(0, found[0], alone=True, wanted=episodes)]
+        else:
+            chosen = select_episodes({index: index for index in found}, episodes, path)
+            yield [Bag(index, found[index], alone=False) for index in chosen]

@@ -8,6 +8,7 @@ from groot_thor_ros.control.tuning import NODE_NAME
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
+from groot_thor_ros.data.selection import select_episodes
 
 STRING = "std_msgs/msg/String"
 LONGEST_SILENCE = 15 * SECOND
@@ -19,7 +20,7 @@ def node_topic(bag: Bag, name: str, kind: str) -> str | None:
     found = [topic for topic, held in bag.types.items() if held == kind and topic.endswith(f"/{name}")]
     found = [topic for topic in found if topic.endswith(f"/{NODE_NAME}/{name}")] or found
     if len(found) > 1:
-        raise InputError(f"{bag.path} has several topics that could be ~/{name}: {', '.join(found)}")
+        raise InputError(f"{bag.path} has several ~/{name} topics, {', '.join(found)}: give --instruction TEXT")
     return found[0] if found else None
 
 
@@ -35,22 +36,51 @@ def require_inputs(bag: Bag, inputs: dict[str, str]) -> None:
     bag.follow_clock_of(inputs)
 
 
-class Inputs:
-    """`instruction` is the one in force. If one is given, it takes the place of those recorded."""
+class Instructions:
+    """Follows a bag's instructions. In a bag on its own, each that comes after an empty one starts an episode."""
 
+    def __init__(self, bag: Bag, given: str | None = None) -> None:
+        """One that is `given` takes the place of those recorded."""
+        self.topic = None if given else node_topic(bag, "instruction", STRING)
+        self.episode = bag.index
+        self._bag, self._text, self._started = bag, given or "", False
+
+    @property
+    def chosen(self) -> bool:
+        """Whether the present episode was asked for."""
+        return not self._bag.wanted or self.episode in self._bag.wanted
+
+    @property
+    def text(self) -> str:
+        """The one in force. It is empty outside the episodes that were asked for."""
+        return self._text if self.chosen else ""
+
+    def follow(self, topics: Collection[str]) -> Iterator[Message]:
+        """The messages on these topics, and each instruction once it is in force."""
+        for message in self._bag.messages([*topics, *filter(None, [self.topic])]):
+            if message.topic == self.topic:
+                before, self._text = self._text, message.value.data.strip()
+                if self._text and not before:
+                    self.episode += self._started and self._bag.alone
+                    self._started = True
+            yield message
+        select_episodes(dict.fromkeys(range(self.episode + 1)), self._bag.wanted, self._bag.path)
+
+
+class Inputs:
     def __init__(self, bag: Bag, robot: Robot, instruction: str | None = None) -> None:
         self.topics = robot.inputs
         require_inputs(bag, self.topics)
         self.bag, self._given = bag, instruction
-        self._instruction_topic = None if instruction else node_topic(bag, "instruction", STRING)
-        if not instruction and not self._instruction_topic:
+        self.instructions = Instructions(bag, instruction)
+        if not instruction and not self.instructions.topic:
             raise InputError(f"{bag.path} has no /{NODE_NAME}/instruction topic: give --instruction TEXT")
-        self.instruction = instruction or ""
+
+    @property
+    def instruction(self) -> str:
+        return self.instructions.text
 
     def messages(self, more: Collection[str] = ()) -> Iterator[Message]:
-        """From the start: those of the inputs and of `more` topics, and instructions once they are in force."""
-        self.instruction = self._given or ""
-        for message in self.bag.messages([*self.topics, *more, *filter(None, [self._instruction_topic])]):
-            if message.topic == self._instruction_topic:
-                self.instruction = message.value.data.strip()
-            yield message
+        """From the start: those of the inputs, of the instructions and of `more` topics."""
+        self.instructions = Instructions(self.bag, self._given)
+        return self.instructions.follow([*self.topics, *more])

@@ -31,7 +31,7 @@ def chart(title: str, series: Mapping[str, Array], from_zero: bool = False) -> C
         return None
     together = np.vstack(list(known.values()))
     low, high = together.min(axis=0), together.max(axis=0)
-    low[:] = min(low[0], 0), 0 if from_zero else low[1]
+    low[1] = 0 if from_zero else low[1]
     high = np.where(high - low > 1e-9 * np.abs(high), high, low + 1)
     margin = 0.05 * (high[1] - low[1])
     low[1], high[1] = low[1] - margin * (not from_zero), high[1] + margin

@@ -1,6 +1,7 @@
 """What the demonstrator did in a bag: the commands that were recorded, or else how the robot went on to move."""
 
 from collections import deque
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from groot_thor_ros.core.poses import matrix_to_rotvec, quaternion_to_matrix
 from groot_thor_ros.core.types import Array
 from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
+from groot_thor_ros.data.inputs import STRING, node_topic
 from groot_thor_ros.replay.evaluation import Evaluation, Prediction
 from groot_thor_ros.replay.tracks import POSE, Track
 
@@ -37,8 +39,10 @@ class Demonstrator:
         self._bag, self._robot, self._evaluation = bag, robot, evaluation
         self._waiting: deque[Prediction] = deque()
         self._next_look = 0
-        self.tracks: dict[str, Track] = {}
-        """By topic."""
+        self._tracks: dict[str, Track] = {}
+        self._instruction_topic, self._instruction = None, ""
+        with suppress(InputError):  # The instructions of several robots tell nothing.
+            self._instruction_topic = node_topic(bag, "instruction", STRING)
         self._sources = []
         for output in robot.outputs.values():
             source = (prefer != "states" and self._commands(output)) or (prefer != "commands" and self._states(output))
@@ -48,6 +52,11 @@ class Demonstrator:
                 bag.require({output.topic: MESSAGE_TYPES[output.type]})
                 raise InputError(f"{bag.path} has no commands on {output.topic}")
 
+    @property
+    def topics(self) -> list[str]:
+        """Those whose messages `receive` needs."""
+        return [*self._tracks, *filter(None, [self._instruction_topic])]
+
     def expect(self, prediction: Prediction) -> None:
         self._waiting.append(prediction)
 
@@ -56,8 +65,16 @@ class Demonstrator:
             went_back = message.time < self._next_look
             self.score(self._next_look if went_back else message.time, everything=went_back)
             self._next_look = message.time + SECOND
-        if message.topic in self.tracks:
-            self.tracks[message.topic].receive(message)
+        if message.topic in self._tracks:
+            self._tracks[message.topic].receive(message)
+        elif message.topic == self._instruction_topic and message.value.data.strip() != self._instruction:
+            # What the robot did from here on was for another task, or a stop.
+            self._instruction = message.value.data.strip()
+            cut = (
+                each if each.instruction == self._instruction else each.only(each.times < message.time)
+                for each in self._waiting
+            )
+            self._waiting = deque(each for each in cut if len(each.times))
 
     def score(self, now: int, everything: bool) -> None:
         """The predictions that ended before `now`, or all as far as `now`."""
@@ -72,15 +89,16 @@ class Demonstrator:
             for source in self._sources:
                 recorded[:, joints.spans[source.output.name]] = self._actions(source, times, steps, now)
             following = [*due[1:], waiting[0] if waiting else None]
-            for prediction, rows, after in zip(due, np.split(recorded, len(due)), following, strict=True):
+            blocks = np.split(recorded, np.cumsum([len(each.times) for each in due])[:-1])
+            for prediction, rows, after in zip(due, blocks, following, strict=True):
                 self._evaluation.score(prediction, rows, int(after.times[0]) if after else None)
-        for track in self.tracks.values():
+        for track in self._tracks.values():
             track.forget(min(now - _KEPT, int(waiting[0].times[0]) if waiting else now))
 
     def _commands(self, output: Output) -> _Source | None:
         if self._bag.type_of(output.topic) != MESSAGE_TYPES[output.type] or not self._bag.has_messages(output.topic):
             return None
-        track = self.tracks[output.topic] = Track(output.type, measured=False, names=output.joints)
+        track = self._tracks[output.topic] = Track(output.type, measured=False, names=output.joints)
         self._evaluation.results.recorded[output.name] = f"commands on {output.topic}"
         rates = output.type == "twist_stamped" or (output.type, output.mode) == ("float64_multi_array", "velocity")
         return _Source(output, [track], rates)
@@ -100,9 +118,9 @@ class Demonstrator:
                 for index, joint in zip(state.indices or range(len(state.joints)), state.joints, strict=False)
             }
             names = tuple(entries.get(index, "") for index in range(max(entries, default=-1) + 1))
-            self.tracks.setdefault(topic, Track(robot.inputs[topic], measured=True, names=names))
+            self._tracks.setdefault(topic, Track(robot.inputs[topic], measured=True, names=names))
         self._evaluation.results.recorded[output.name] = f"future states on {', '.join(topics)}"
-        return _Source(output, [self.tracks[topic] for topic in topics], rates=False)
+        return _Source(output, [self._tracks[topic] for topic in topics], rates=False)
 
     def _actions(self, source: _Source, times: Array, steps: Array, now: int) -> Array:
         """The actions, in ROS units, that would have made the node send or reach what was recorded."""

@@ -36,6 +36,7 @@ class Prediction:
     """The steps of a chunk that are scored against the demonstrator's."""
 
     episode: Episode
+    instruction: str
     step: float
     times: Array
     """int64 nanoseconds, [steps]."""
@@ -89,7 +90,8 @@ class Evaluation:
         after = np.round(self.offsets * query.step * 1e9).astype(np.int64)
         if self.output:
             self.output.chunk(query.stamp, after, self._joints.names, rows)
-        return actions, Prediction(episode, query.step, query.stamp + after, rows, other).only(slice(self.horizon))
+        prediction = Prediction(episode, said, query.step, query.stamp + after, rows, other)
+        return actions, prediction.only(slice(self.horizon))
 
     def score(self, prediction: Prediction, recorded: Array, until: int | None) -> None:
         """`recorded` is [steps, joints], NaN where unknown. The next chunk took over at `until`."""
@@ -144,7 +146,7 @@ def _check_comparable(policy: Policy, other: Policy) -> None:
             "action steps": embodiment.action_offsets,
         }
 
-    if not (policy.supports_prefix and other.supports_prefix):  # Only NVIDIA's server lacks it, and seeds with it.
+    if not all(getattr(each, "supports_seed", True) for each in (policy, other)):
         raise InputError("--against needs the same noise, and a server other than `groot_thor serve` takes no seed")
     shapes = {each.noise_shape for each in (policy, other) if hasattr(each, "noise_shape")}
     if len(shapes) > 1:

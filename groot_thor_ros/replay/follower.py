@@ -13,10 +13,11 @@ from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix
 from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
+from groot_thor_ros.data.inputs import Instructions
 from groot_thor_ros.data.messages import header_stamp, nanoseconds
 from groot_thor_ros.replay.demonstrator import Demonstrator
 from groot_thor_ros.replay.evaluation import Evaluation, Query
-from groot_thor_ros.replay.results import Episode, Fault
+from groot_thor_ros.replay.results import Fault
 
 _LATE = SECOND
 """How long after a chunk the recorder may log a frame that went into it."""
@@ -33,16 +34,17 @@ class Follower:
     def __init__(self, bag: Bag, topic: str, robot: Robot, evaluation: Evaluation) -> None:
         self._bag, self._topic, self._robot, self._evaluation = bag, topic, robot, evaluation
         self._held: dict[str, deque[_Held]] = {key: deque() for key in robot.cameras}
-        self._missed = 0
+        self._instructions, self._missed = Instructions(bag), 0
         self.obstacle = f"the frames of the chunks on {topic} were not recorded"
 
-    def play(self, episode: Episode, demonstrator: Demonstrator) -> Generator[Message, None, None]:
+    def play(self, demonstrator: Demonstrator) -> Generator[Message, None, None]:
         """Yields each message once it has been dealt with."""
-        self._episode, self._demonstrator = episode, demonstrator
-        cameras, chunks = self._robot.cameras, self._bag.messages([self._topic])
+        self._demonstrator = demonstrator
+        cameras, ahead = self._robot.cameras, self._instructions.follow([self._topic])
+        chunks = (message for message in ahead if message.topic == self._topic and self._instructions.chosen)
         chunk = next(chunks, None)
         wanted = self._sources(chunk)
-        for message in self._bag.messages([*(camera.topic for camera in cameras.values()), *demonstrator.tracks]):
+        for message in self._bag.messages([*(camera.topic for camera in cameras.values()), *demonstrator.topics]):
             for key in (key for key, camera in cameras.items() if camera.topic == message.topic):
                 held, stamp = self._held[key], header_stamp(message.value)
                 if held and (stamp or message.time) < held[-1].frame.stamp:
@@ -97,10 +99,11 @@ class Follower:
             self._missed += last
             return last
         embodiment, stamp = self._evaluation.policy.embodiment, header_stamp(chunk)
+        episode = self._evaluation.results.episode(self._instructions.episode, str(self._bag.path), self._bag.origin)
         try:
             images = {key: [frame.pixels for frame in history if frame] for key, history in frames.items()}
         except Problem as problem:
-            first = Fault(self._episode.moment(stamp), problem.message)
+            first = Fault(episode.moment(stamp), problem.message)
             self._evaluation.results.faults.setdefault(problem.cause, first).count += 1
             self.obstacle = problem.message
             return True
@@ -112,7 +115,7 @@ class Follower:
             prefix = Prefix(_by_key(chunk, chunk.prefix), chunk.prefix_frozen, chunk.prefix_ramp_rate)
         observation = Observation(images, state, chunk.instruction)
         query = Query(stamp, chunk.step_seconds, observation, chunk.seed, prefix, _by_key(chunk, chunk.values))
-        self._demonstrator.expect(self._evaluation.infer(self._episode, query)[1])
+        self._demonstrator.expect(self._evaluation.infer(episode, query)[1])
         return True
 
 

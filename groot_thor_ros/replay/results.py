@@ -27,7 +27,7 @@ class Episode:
     index: int
     source: str
     origin: int
-    """Nanoseconds: its start, on the recording's clock."""
+    """Nanoseconds on the recording's clock from which its times count: its start, or its bag's."""
     errors: Errors
     plotted: bool
     inferences: int = 0
@@ -84,9 +84,11 @@ class Results:
         """The comparison that `--max-error` judges. None stands for the demonstrator."""
         return next((name for name in ("against", "live_run") if name in self.differences), None)
 
-    def start_episode(self, index: int, source: str, origin: int) -> Episode:
-        plotted = len(self.episodes) < PLOTTED_EPISODES
-        self.episodes.append(Episode(index, source, origin, Errors(len(self.joints.names)), plotted))
+    def episode(self, index: int, source: str, origin: int) -> Episode:
+        """The latest one if it has this index, else a new one."""
+        if not self.episodes or self.episodes[-1].index != index:
+            plotted = len(self.episodes) < PLOTTED_EPISODES
+            self.episodes.append(Episode(index, source, origin, Errors(len(self.joints.names)), plotted))
         return self.episodes[-1]
 
     def note(self, *notes: str) -> None:

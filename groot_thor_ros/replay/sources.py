@@ -86,9 +86,9 @@ class BagSource:
         else:
             driver = Ticker(plan, robot, settings.tuning, settings.latency, evaluation)
         demonstrator = Demonstrator(bag, robot, evaluation, settings.recorded)
-        episode = results.start_episode(bag.index, str(bag.path), bag.origin)
+        before = results.inferences
         counts, now = {camera.topic: FrameCount() for camera in robot.cameras.values()}, 0
-        with closing(driver.play(episode, demonstrator)) as messages:
+        with closing(driver.play(demonstrator)) as messages:
             for message in messages:
                 demonstrator.receive(message)
                 now = message.time
@@ -102,7 +102,7 @@ class BagSource:
             results.frames[key] += counts[camera.topic].received
             results.dropped_frames[key] += counts[camera.topic].dropped
         results.note(*bag.notes)
-        if not episode.inferences:
+        if results.inferences == before:
             self._failure = [f"{bag.path} gives no observation to act on: {driver.obstacle}", *bag.notes]
             results.note(*self._failure)
 
@@ -130,7 +130,7 @@ class DatasetSource:
         lengths = [min(source.length, settings.steps or source.length) for source in dataset.episodes]
         total, done, origin = sum(lengths), 0, 0
         for source, length in zip(dataset.episodes, lengths, strict=True):
-            episode = results.start_episode(source.index, str(source.table), origin)
+            episode = results.episode(source.index, str(source.table), origin)
             actions = results.joints.rows(dataset.actions(source))
             steps = range(0, length, int(offsets[-1] - offsets[0]) + 1)
             observations = dataset.observations(source, steps, settings.instruction)

@@ -15,7 +15,7 @@ _OCTAVES = (-32, 24)
 class Moment(NamedTuple):
     episode: int
     time: float
-    """Seconds from the episode's start."""
+    """Seconds from the start of the episode, or of its bag."""
 
 
 class Errors:

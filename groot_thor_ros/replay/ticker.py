@@ -45,6 +45,7 @@ class Ticker:
         self._next = self._now = 0
         self._answer: tuple[int, Job, Actions] | None = None
         self._faulted: Cause | None = None
+        self._unfamiliar: str | None = None
         self._first_fault: Problem | None = None
         self._last_wait: Problem | None = None
 
@@ -55,12 +56,17 @@ class Ticker:
             return problem.message
         return "it ends before the first tick" if self._inputs.instruction else "the instruction is empty"
 
-    def play(self, episode: Episode, demonstrator: Demonstrator) -> Generator[Message, None, None]:
+    @property
+    def _episode(self) -> Episode:
+        bag = self._inputs.bag
+        return self._results.episode(self._inputs.instructions.episode, str(bag.path), bag.origin)
+
+    def play(self, demonstrator: Demonstrator) -> Generator[Message, None, None]:
         """Yields each message once it has been dealt with."""
-        self._episode, self._demonstrator = episode, demonstrator
+        self._demonstrator = demonstrator
         loop, inputs, instruction = self._loop, self._inputs, ""
         try:
-            for message in inputs.messages(demonstrator.tracks):
+            for message in inputs.messages(demonstrator.topics):
                 if message.time > self._next or message.time < self._now:
                     self._advance(message.time)
                 self._now = message.time
@@ -119,10 +125,11 @@ class Ticker:
         except Problem as problem:
             self._loop.fail(job, problem, now)
             return
-        if not self._episode.inferences:
+        if not self._episode.inferences and not self._unfamiliar:
             embodiment = self._evaluation.policy.embodiment
-            if unfamiliar := unfamiliar_state(self._loop.robot, embodiment, job.snapshot.state, self._margin):
-                self._results.note(f"the live node would refuse to start: {unfamiliar}")
+            self._unfamiliar = unfamiliar_state(self._loop.robot, embodiment, job.snapshot.state, self._margin)
+            if self._unfamiliar:
+                self._results.note(f"the live node would refuse to start: {self._unfamiliar}")
         actions, prediction = self._evaluation.infer(self._episode, query)
         self._demonstrator.expect(prediction)
         self._answer = now + self._latency, job, actions

@@ -68,7 +68,7 @@ def verdict(summary: dict[str, Any]) -> str | None:
 
 
 def when(summary: dict[str, Any], moment: dict[str, Any]) -> str:
-    return f"{moment['time']:.2f} s" + f" of episode {moment['episode']}" * (len(summary["episodes"]) > 1)
+    return f"{moment['time']:.2f} s" + f" in episode {moment['episode']}" * (len(summary["episodes"]) > 1)
 
 
 def _episode(episode: dict[str, Any]) -> list[str]:

@@ -104,7 +104,10 @@ def _run(node: Node) -> None:
     if not 0.001 <= (rate := given.number("rate", 1)) <= 100:
         raise given.wrong("rate", "from 0.001 to 100")
     robot, logger, notes = read_robot(given.text("robot")), node.get_logger(), list[str]()
-    with open_bags(Path(given.text("bag")).expanduser(), [given.integer("episode", 0, least=0)], notes) as (bag,):
+    episodes = [given.integer("episode", least=0)] if "episode" in given else None
+    with open_bags(Path(given.text("bag")).expanduser(), episodes, notes) as (bag, *others):
+        if others:
+            raise InputError(f"there are {len(others) + 1} bags in {given.text('bag')}: name one, or give `episode`")
         player, active = Player(node, robot, Inputs(bag, robot, given.text("instruction", ""))), _is_active(node)
         logger.info(f"waiting for {node.get_namespace().rstrip('/')}/{NODE_NAME} to be active on simulated time")
         while not (active() and player.is_heard()):

@@ -163,8 +163,23 @@ def test_stops_are_counted_and_the_replay_goes_on(command, robot, tmp_path):
     assert (status, result["dropped_frames"]) == (0, {"front": 24, "wrist": 0})
     faults = {cause: (fault["count"], fault["first_at"]["time"]) for cause, fault in result["faults"].items()}
     assert faults == {"bad_image": (1, 0.2), "stale_camera": (1, 1.0)}
-    assert f"at 0.20 s (bad_image): camera 'front' on {FRONT}: corrupt image" in err
-    assert result["episodes"][0]["instructions"] == list(TASKS)
+    assert f"at 0.20 s in episode 0 (bad_image): camera 'front' on {FRONT}: corrupt image" in err
+    assert [each["instructions"] for each in result["episodes"]] == [[task] for task in TASKS]
+
+
+def test_an_empty_instruction_ends_an_episode_and_what_is_compared(replay, robot, tmp_path):
+    def reset_the_scene(topic, seconds, message):
+        if topic == "/joint_states" and 0.51 < seconds < 0.7:
+            message.position += 100
+        return message
+
+    said = {0: TASKS[0], 0.2: TASKS[1], 0.5: "", 0.8: TASKS[0], 0.9: TASKS[0]}
+    bag = write_bag(tmp_path / "bag", seconds=1.2, instructions=said, edit=reset_the_scene)
+    result = replay(bag, "--robot", robot)
+    assert [(each["episode"], each["instructions"]) for each in result["episodes"]] == [(0, [*TASKS]), (1, [TASKS[0]])]
+    assert result["mse"] < 1
+    [second] = replay(bag, "--robot", robot, "--episodes", 1)["episodes"]
+    assert (second["episode"], second["inferences"]) == (1, result["episodes"][1]["inferences"])
 
 
 def test_a_state_far_from_training_is_evaluated_with_a_warning(replay, bag, tiny_checkpoint, tmp_path):
