@@ -64,7 +64,7 @@ def exchange(address: str, request: bytes) -> Callable[[], Any]:
     socket.connect(address)
 
     def call() -> bytes:
-        socket.send(request, copy=False)
+        socket.send(request)
         return socket.recv()
 
     assert not isinstance(msgpack.unpackb(call()), dict), "the server answered with an error"
@@ -99,6 +99,7 @@ def main() -> None:
 
         act = partial(local.act, observation)
         cases = {
+            "server's work, no socket": (partial(Service(local).answer, request(False, Encoding.CURRENT)), act),
             "bare ZeroMQ round trip": (exchange(echo, request(False, Encoding.CURRENT)), int),
             "server, current encoding": (exchange(address, request(False, Encoding.CURRENT)), act),
             "server, old encoding, flat": (exchange(address, request(True, Encoding.OLD)), act),

@@ -42,7 +42,7 @@ class Connection:
 
     def is_open(self) -> bool:
         """Whether the next call goes to the server that answered the last one."""
-        if self._context and self._losses.poll(0):
+        if self._context and self._losses.events & zmq.POLLIN:
             self.close()
         return self._context is not None
 
@@ -85,7 +85,7 @@ class Connection:
     def _exchange(self, request: bytes, timeout: float) -> bytes:
         deadline = time.monotonic() + timeout
         with suppress(zmq.Again):  # The connection has gone already, as the wait will find.
-            self._socket.send(request, zmq.DONTWAIT, copy=False)
+            self._socket.send(request, zmq.DONTWAIT)
         while self._socket not in (ready := dict(self._poller.poll(_WAKE_MS))):
             if ready and recv_monitor_message(self._losses)["event"] == zmq.EVENT_CLOSED:
                 raise Unreachable(f"cannot connect to {self.address}: is the server running, and listening there?")

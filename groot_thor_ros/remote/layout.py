@@ -49,9 +49,8 @@ class Layout:
         else:
             batch = {**groups, "language": {key: [[text]] for key in language_keys}}
         self.read_observations(batch)
-        for key, values in groups["state"].items():
-            if not np.isfinite(values).all():
-                raise InputError(f"state '{key}' is not finite")
+        if (key := first_not_finite(groups["state"])) is not None:
+            raise InputError(f"state '{key}' is not finite")
         return batch
 
     def write_actions(self, chunks: Sequence[Actions]) -> dict[str, Array]:
@@ -91,6 +90,12 @@ class Layout:
 
 def sample(arrays: Mapping[str, Array], row: int) -> dict[str, Array]:
     return {key: values[row] for key, values in arrays.items()}
+
+
+def first_not_finite(arrays: Mapping[str, Array]) -> str | None:
+    if np.isfinite(np.concatenate(list(arrays.values()), axis=None)).all():
+        return None
+    return next(key for key, values in arrays.items() if not np.isfinite(values).all())
 
 
 def check_array(what: str, values: Any, dtype: type, shape: tuple[int | str, ...]) -> Array:

@@ -19,7 +19,7 @@ from groot_thor_ros.core.types import Actions, Array, Observation, Prefix, Size
 from groot_thor_ros.remote.client import BUSY_WAIT, Client
 from groot_thor_ros.remote.connection import Refused
 from groot_thor_ros.remote.description import MODALITIES, configs_of, described_embodiment, outlined_embodiment
-from groot_thor_ros.remote.layout import Layout
+from groot_thor_ros.remote.layout import Layout, first_not_finite
 from groot_thor_ros.remote.options import write_options
 from groot_thor_ros.remote.service import FAILED
 
@@ -141,9 +141,8 @@ class RemotePolicy:
             actions = layout.read_actions(reply[0] if isinstance(reply, list) and reply else reply)
         except InputError as error:
             raise BackendError(f"the server {self.address} gave an unfit answer: {error}") from None
-        for name, values in actions.items():
-            if not np.isfinite(values).all():
-                raise BackendError(f"the server {self.address} gave a non-finite value for action '{name}'")
+        if (name := first_not_finite(actions)) is not None:
+            raise BackendError(f"the server {self.address} gave a non-finite value for action '{name}'")
         return actions
 
     def _check_wishes(self, wishes: Mapping[str, Any]) -> None:
