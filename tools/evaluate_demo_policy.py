@@ -2,12 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
-from demo_policy.lockstep import Demonstrator, run_episode
+from demo_policy.lockstep import Demonstrator, Episode, run_episode
 
 from groot_thor_ros import load_policy
 from groot_thor_ros.core.policy import Policy
@@ -21,15 +23,14 @@ from groot_thor_ros.quant.apply import quantize
 from groot_thor_ros.quant.calibration import calibrate
 from groot_thor_ros.quant.recipe import load_recipe
 
-DELAY_MS = 40
-"""Where the delay is not what varies: one tick, about what a Thor takes."""
 CALIBRATION_SEEDS = range(1_000_000, 1_000_008)
+BLOCK = 25
+"""Episodes that one process runs at a time."""
 TABLES: dict[str, list[dict]] = {
-    "precision": [{"precision": name} for name in ("demonstrator", "fp32", "bf16", "fp8", "int8", "nvfp4")],
-    "steps": [{"steps": steps} for steps in (2, 4, 8)],
-    "chunking": [
-        {"chunking": mode, "delay_ms": ms} for mode in ("rtc", "blend", "replace") for ms in (0, 40, 125, 300)
-    ],
+    "precision": [{"precision": name} for name in ("nvfp4", "int8", "fp8", "bf16", "fp32")],
+    "steps": [{"steps": 8}, {"steps": 2}],
+    "controls": [{"control": name} for name in ("blank-camera", "other-object", "demonstrator")],
+    "chunking": [{"chunking": x, "delay_ms": ms} for ms in (0, 40, 125, 300) for x in ("rtc", "blend", "replace")],
 }
 
 
@@ -43,37 +44,53 @@ class _Listening(EagerBackend):
         return super().run(request)
 
 
-def load(checkpoint: Path, precision: str, steps: int | None, simulation: Simulation) -> Policy | Demonstrator:
+def load(checkpoint: Path, backend: str, precision: str, steps: int | None, simulation: Simulation) -> Policy:
     """A quantised policy is calibrated on episodes of the plain one, in scenes that are not evaluated."""
-    if precision == "demonstrator":
-        return Demonstrator(simulation)
-    if precision in ("fp32", "bf16"):
-        return load_policy(checkpoint, backend="torch", precision=precision, denoising_steps=steps)
+    if precision in ("fp32", "bf16") or backend != "torch":
+        return load_policy(checkpoint, backend=backend, precision=precision, denoising_steps=steps)
     spec = read_spec(checkpoint, denoising_steps=steps)
     network = load_network(spec)
     plain = _Listening(spec, network)
     for seed in CALIBRATION_SEEDS:
-        run_episode(simulation, Policy(spec, plain), seed, DELAY_MS)
+        run_episode(simulation, Policy(spec, plain), seed)
     quantize(network, load_recipe(precision), calibrate(network, plain.requests[::4]))
     return Policy(spec, EagerBackend(spec, network, precision=precision))
 
 
 def measure(
-    checkpoint: Path, seeds: range, precision: str = "fp32", steps: int | None = None, **settings: object
-) -> str:
-    simulation = Simulation()
-    policy = load(checkpoint, precision, steps, simulation)
-    episodes = [run_episode(simulation, policy, seed, **{"delay_ms": DELAY_MS, **settings}) for seed in seeds]
-    simulation.world.close()
+    checkpoint: Path,
+    seeds: range,
+    backend: str = "torch",
+    precision: str = "fp32",
+    steps: int | None = None,
+    control: str | None = None,
+    delay_ms: int = 40,
+    **parameters: object,
+) -> list[Episode]:
+    """The default delay is one tick, about what a Thor takes."""
+    torch.set_num_threads(1)
+    simulation = Simulation(blank_camera=control == "blank-camera")
+    with closing(simulation.world):
+        if control == "demonstrator":
+            policy = Demonstrator(simulation)
+        else:
+            policy = load(checkpoint, backend, precision, steps, simulation)
+        episodes = [run_episode(simulation, policy, seed, delay_ms, **parameters) for seed in seeds]
+    if control == "other-object":
+        return [Episode(result.against_another(), jerk) for result, jerk in episodes]
+    return episodes
+
+
+def summary(episodes: list[Episode]) -> list[str]:
     seconds = [each.result.seconds for each in episodes if each.result.success]
-    low, high = interval(len(seconds), len(seeds))
-    cells = (
-        f"{len(seconds) / len(seeds):.0%} ({100 * low:.0f}-{100 * high:.0f})",
+    low, high = interval(len(seconds), len(episodes))
+    faults = Counter(each.result.fault for each in episodes if each.result.fault)
+    return [
+        f"{len(seconds) / len(episodes):.0%} ({100 * low:.0f}-{100 * high:.0f})",
         _mean(seconds, ".2f"),
         _mean([each.jerk for each in episodes], ".0f"),
-        ", ".join(sorted({each.result.fault for each in episodes if each.result.fault})),
-    )
-    return " | ".join(cells)
+        ", ".join(f"{count} {cause}" for cause, count in faults.items()),
+    ]
 
 
 def _mean(values: list[float], style: str) -> str:
@@ -83,27 +100,27 @@ def _mean(values: list[float], style: str) -> str:
     return f"{np.mean(values):{style}} ± {1.96 * np.std(values, ddof=1) / len(values) ** 0.5:{style}}"
 
 
-def table(checkpoint: Path, seeds: range, rows: list[dict]) -> Iterator[str]:
-    yield "| Setting | Success | Seconds to lift | Jerk, rad/s³ | Faults |\n|---|---:|---:|---:|---|"
-    for row in rows:
-        yield f"| {', '.join(f'{name} {x}' for name, x in row.items())} | {measure(checkpoint, seeds, **row)} |"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "rows",
         nargs="+",
-        help=f"{', '.join(TABLES)}, or one row as JSON: precision, steps, delay_ms, and parameters of the node",
+        help=f"{', '.join(TABLES)}, or one row as JSON: arguments of `measure`, and parameters of the node",
     )
     parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the first episode")
     parser.add_argument("--checkpoint", type=Path, default=CHECKPOINT)
+    parser.add_argument("--jobs", type=int, help="processes (default: one a core)")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     rows = [row for given in arguments.rows for row in TABLES.get(given) or [json.loads(given)]]
-    for line in table(arguments.checkpoint, range(arguments.seed, arguments.seed + arguments.episodes), rows):
-        print(line, flush=True)
+    seeds = range(arguments.seed, arguments.seed + arguments.episodes)
+    blocks = [seeds[start : start + BLOCK] for start in range(0, len(seeds), BLOCK)]
+    print("| Setting | Success | Seconds to lift | Jerk, rad/s^3 | Faults |\n|---|---:|---:|---:|---|", flush=True)
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        jobs = [[pool.submit(measure, arguments.checkpoint, block, **row) for block in blocks] for row in rows]
+        for row, parts in zip(rows, jobs, strict=True):
+            cells = summary([episode for part in parts for episode in part.result()])
+            print("|", ", ".join(f"{name} {x}" for name, x in row.items()), "|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

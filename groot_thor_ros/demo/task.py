@@ -86,6 +86,6 @@ def deal(seed: int | np.random.Generator) -> Scene:
 def scatter(random: np.random.Generator) -> Array:
     """Places for the cubes, far enough apart for the fingers."""
     while True:
-        places = random.uniform(*AREA, (len(COLOURS), 2))
+        places = random.uniform(AREA[0], AREA[1], (len(COLOURS), 2))
         if all(np.linalg.norm(a - b) > SPACING for a, b in combinations(places, 2)):
             return np.column_stack([places, random.uniform(-0.2, 0.2, len(COLOURS))])
