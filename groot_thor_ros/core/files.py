@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +15,12 @@ from groot_thor_ros.core.errors import InputError
 MAX_JSON_BYTES = 64 << 20
 MAX_YAML_BYTES = 256 << 10
 REQUIRED: Any = object()
+
+
+def cache_file(description: str, folder: Path | None = None) -> Path:
+    """A file named after what it is valid for, by default in the user's cache folder."""
+    folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "groot_thor"
+    return folder / re.sub(r"[^\w.]+", "-", description)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
