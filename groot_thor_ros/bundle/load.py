@@ -50,10 +50,6 @@ def load_bundle(
     """A cuda bundle also loads on the torch back end, if asked to, which then simulates its formats."""
     folder = Path(source).expanduser()
     manifest = read_manifest(folder)
-    if manifest.backend == "onnx":
-        raise manifest.refusal(folder, "holds only ONNX files, and no engines")
-    if backend not in ("auto", manifest.backend) and (manifest.backend, backend) != ("cuda", "torch"):
-        raise manifest.refusal(folder, f"is for the {manifest.backend} back end, not {backend}", f"--backend {backend}")
     for what, built, asked, options in (
         ("precision", manifest.precision, precision, f"--precision {precision}"),
         ("denoising_steps", manifest.denoising_steps, denoising_steps, "--robot ROBOT_FILE --calibration RECORDING"),
@@ -78,6 +74,10 @@ def load_bundle(
 
 def check_machine(folder: Path, manifest: Manifest, backend: str) -> None:
     """Engines fit only the GPU and the TensorRT that built them. Weights fit any GPU that has their formats."""
+    if manifest.backend == "onnx":
+        raise manifest.refusal(folder, "holds only ONNX files, and no engines")
+    if backend != manifest.backend and (manifest.backend, backend) != ("cuda", "torch"):
+        raise manifest.refusal(folder, f"is for the {manifest.backend} back end, not {backend}", f"--backend {backend}")
     if backend == "torch":
         return
     built = f"the {manifest.gpu} (compute capability {manifest.compute_capability})"
@@ -98,10 +98,10 @@ def open_backend(folder: Path, manifest: Manifest, spec: Spec, backend: str) -> 
     device = gpu.device if gpu else torch.device("cpu")
     embeddings = load_tensors(folder / EMBEDDINGS, "weights")["embeddings"]
     if backend == "tensorrt":
-        shape = shape_of(manifest, spec)
-        engines = Engines(tensorrt(), folder, shape, manifest.denoising_steps, embeddings, device, manifest.dla)
         from groot_thor_ros.cuda.graph import GraphBackend
 
+        shape = shape_of(manifest, spec)
+        engines = Engines(tensorrt(), folder, shape, manifest.denoising_steps, embeddings, device, manifest.dla)
         graphed = device.type == "cuda" and manifest.dla is None  # A CUDA graph cannot hold the DLA's work.
         kind = GraphBackend if graphed else EagerBackend
         return kind(spec, engines, device, name=backend, precision=manifest.precision, capacities=[shape.capacity])

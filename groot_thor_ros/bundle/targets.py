@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import re
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -20,6 +18,7 @@ from groot_thor_ros.bundle.progress import bar, phase, resumed
 from groot_thor_ros.bundle.reference import Reference
 from groot_thor_ros.bundle.workshop import Workshop
 from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.files import cache_file
 from groot_thor_ros.core.types import Backend, Request
 from groot_thor_ros.quant.apply import apply_plan
 from groot_thor_ros.quant.calibration import Calibration
@@ -138,9 +137,7 @@ class TensorRtTarget(OnnxTarget):
         assert self.gpu
         trt = tensorrt()
         self.versions["tensorrt"] = trt.__version__
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "groot_thor_ros"
-        name = re.sub(r"[^\w.]+", "-", f"tensorrt {trt.__version__} {self.gpu.name}.timings")
-        timings = (options.timing_cache or default).expanduser() / name
+        timings = cache_file(f"{self.gpu.name} tensorrt {trt.__version__}.timings", options.timing_cache)
         if timings.parent.is_file():
             raise InputError(f"--timing-cache takes a folder, and {timings.parent} is a file")
         timings.parent.mkdir(parents=True, exist_ok=True)
@@ -181,9 +178,8 @@ class TensorRtTarget(OnnxTarget):
         for name, linear in work.reference.outline.linears():
             packed[stage_of(name)] += linear.weight.numel() * BYTES_PER_WEIGHT[work.plan[name].format]
         for stage, expected in packed.items():
-            if (
-                size := engine_file(work.shop.bundle, stage).stat().st_size
-            ) > PACKING_SLACK * expected + ENGINE_OVERHEAD:
+            size = engine_file(work.shop.bundle, stage).stat().st_size
+            if size > PACKING_SLACK * expected + ENGINE_OVERHEAD:
                 faults.append(f"the {stage} engine has {size / 1e6:.0f} MB for {expected / 1e6:.0f} MB of weights")
         return faults
 

@@ -1,6 +1,7 @@
 """Where a bundle is made: beside its place, so that a build can resume and the last step is a rename."""
 
 import fcntl
+import logging
 import os
 import shutil
 import signal
@@ -11,6 +12,8 @@ from typing import Self
 
 from groot_thor_ros.bundle.manifest import MANIFEST, read_manifest
 from groot_thor_ros.core.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 class Workshop:
@@ -35,8 +38,10 @@ class Workshop:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.scratch.exists() and not any(self.scratch.glob("*.done")) and not self._previous.exists():
-            shutil.rmtree(self.scratch)  # Nothing to resume from.
+        if any(self.scratch.glob("*.done")) or self._previous.exists():
+            log.info("the next build of this bundle goes on from the finished steps in %s", self.scratch)
+        elif self.scratch.exists():
+            shutil.rmtree(self.scratch)
         self._lock.close()
 
     def has(self, step: str, key: str, *files: Path) -> bool:

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--onnx-only", action="store_true", help="stop after the export, which needs no GPU")
     add("--profile", action="store_true", help="measure each layer's time, and show the precision that it got")
     add("--workspace", type=positive_int, metavar="MIB", help="the most scratch memory for a layer, in MiB")
-    add("--timing-cache", type=_path, metavar="DIR", help="default ~/.cache/groot_thor_ros")
+    add("--timing-cache", type=_path, metavar="DIR", help="default ~/.cache/groot_thor")
     add("--dla", type=int, nargs="?", const=0, choices=(0, 1), help="the DLA core to use, on a Jetson Orin")
 
 
@@ -86,9 +86,6 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     except OutOfMemoryError:
         raise BackendError("the GPU is out of memory: stop what else uses it, and run the same command again") from None
-    except KeyboardInterrupt:
-        print("groot_thor build: interrupted; the same command goes on from the last finished step", file=sys.stderr)
-        raise
     latency = manifest.latency_ms
     if latency and latency["p99"] > 1e3 / RATE_HZ:
         print(
@@ -151,6 +148,7 @@ def _print_result(manifest: "Manifest", options: Options) -> None:
         _print_table(["slowest kernels", "engine", "format", "ms a call"], cells)
         print(f"All kernels are in {options.output / PROFILE}.\n")
     _print_accuracy(manifest.accuracy)
+    print(f"Limit for the mean error: {100 * manifest.max_error:g}%")
     formats = Counter(choice.format for choice in manifest.layers.values())
     print(f"Layers: {', '.join(f'{count} {format}' for format, count in formats.most_common())}")
     print(f"Weights read in a call: {manifest.weight_bytes_per_call / 1e6:,.1f} MB")

@@ -1,7 +1,7 @@
 """Records the torch calls of the model's own code as ONNX nodes.
 
 Shapes are fixed, so whatever does not depend on an input is computed at once and becomes a constant.
-Unlike torch.onnx, this never holds or multiplies the weights, and takes a second for the whole model.
+Unlike torch.onnx, this never multiplies or gathers the weights, so it is quick and needs little memory.
 """
 
 import math

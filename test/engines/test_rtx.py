@@ -8,10 +8,19 @@ from groot_thor_ros.core.errors import BackendError
 from groot_thor_ros.model.layers import Linear
 from groot_thor_ros.quant.apply import make_plan
 from groot_thor_ros.quant.calibration import Activity
-from groot_thor_ros.quant.recipe import BUILT_IN, BYTES_PER_WEIGHT, FORMATS, PLAIN, STAGES, Choice, load_recipe
+from groot_thor_ros.quant.recipe import (
+    BUILT_IN,
+    BYTES_PER_WEIGHT,
+    FORMATS,
+    PLAIN,
+    STAGES,
+    Choice,
+    load_recipe,
+    stage_of,
+)
 from groot_thor_ros.trt.export import export
 from groot_thor_ros.trt.graph import Graph
-from groot_thor_ros.trt.names import engine_file, graph_file, graph_weights_file
+from groot_thor_ros.trt.names import engine_file, graph_file, graph_weights_file, product_node
 from groot_thor_ros.trt.product import Product
 from groot_thor_ros.trt.trace import Traced
 
@@ -26,6 +35,12 @@ def test_every_stage_builds(either, precision, tmp_path):
         graph, engine = graph_file(tmp_path, stage), engine_file(tmp_path, stage)
         RtxBuilder(trt, workspace_mib=512).build(graph, engine)
         assert engine.stat().st_size > graph_weights_file(graph).stat().st_size
+        # The check of each layer's format finds the layer by this label.
+        labels, content = (
+            (f"[ONNX Layer: {product_node(name)}]" for name in plan if stage_of(name) == stage),
+            engine.read_bytes(),
+        )
+        assert not [label for label in labels if label.encode() not in content]
 
 
 def engine_bytes(folder, choice, outputs, inputs):
