@@ -8,10 +8,8 @@ import json
 import logging
 import math
 import os
-import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from groot_thor_ros import __version__
+from groot_thor_ros.core.files import cache_file
 from groot_thor_ros.cuda.capture import capture, replay_seconds
 from groot_thor_ros.cuda.launcher import Launcher, Mode, Site
 from groot_thor_ros.model.inputs import Inputs
@@ -30,8 +29,7 @@ log = logging.getLogger(__name__)
 class Tuner:
     def __init__(self, launcher: Launcher, precision: str) -> None:
         self._launcher = launcher
-        name = re.sub(r"[^\w.]+", "-", f"{launcher.gpu.name} {precision} triton {triton.__version__} {__version__}")
-        self._path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / f"groot_thor/{name}.json"
+        self._path = cache_file(f"{launcher.gpu.name} {precision} triton {triton.__version__} {__version__}.json")
 
     def tune(self, network: Stages, inputs: Inputs) -> None:
         """Settle every site that the network launches from, and leave its kernels compiled."""

@@ -64,11 +64,14 @@ def outputs(backend, batch):
 
 @pytest.mark.parametrize("size, outliers", [("n1.7", False), ("n1.7", True), ("n1.6", False)])
 def test_error_against_float32(size, outliers, tmp_path, monkeypatch):
-    monkeypatch.setattr(Tuner, "tune", lambda *_: None)  # Tuning changes no bit of a result.
+    monkeypatch.setattr(Tuner, "_search", lambda *_: None)  # Neither tuning nor padding changes a bit of a result.
+    monkeypatch.setattr("groot_thor_ros.cuda.backend.CAPACITIES", (40,))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     spec = read_spec(write_metadata(tmp_path, size=size), embodiment="new_embodiment")
 
     def load(dtype):
         network = load_network(spec, "cuda", dtype, compact=True, read=RandomWeights(device="cuda"))
+        network.context.state.up.weight *= 64  # Or a state of six values is lost in 32 blocks.
         if outliers:
             add_outliers(network)
         return network
