@@ -58,9 +58,11 @@ def recorded_in(dataset: Metadata, embodiment: Embodiment) -> Recorded:
             )
         return tuple(name.removesuffix(".pos") for name in part.names or ())
 
+    sizes = {key: dataset.camera(key).size for key in dataset.modality.section("video", {})}
+    paired = dataset.camera_keys(embodiment.cameras)
     return Recorded(
         fps=dataset.fps,
-        sizes={key: dataset.camera(key).size for key in dataset.modality.section("video", {})},
+        sizes=sizes | {key: sizes[own] for key, own in paired.items() if own in sizes},
         state={name: names(key, dataset.state(name)) for name, key in embodiment.state.items()},
         actions={name: names(key, dataset.action(name)) for name, key in embodiment.actions.items()},
     )

@@ -95,7 +95,7 @@ def test_templates_for_nvidias_own_files(capsys, tmp_path, shared, tag):
     [
         ("new_embodiment", "cube_to_bowl_5", 30, (640, 480), ("gripper",)),
         ("libero_sim", "libero_demo", 20, (256, 256), ("gripper_1", "gripper_2")),  # It names both `gripper`.
-        (DROID, "droid_sample", 15, (64, 48), ("gripper_position_1",)),  # Other camera keys, and no names.
+        (DROID, "droid_sample", 15, (320, 180), ("gripper_position_1",)),  # Other camera keys, and no names.
     ],
 )
 def test_a_data_set_fills_in_what_it_knows(capsys, tmp_path, shared, tiny_checkpoint, tag, dataset, fps, size, joints):
