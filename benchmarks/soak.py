@@ -25,6 +25,8 @@ from groot_thor_ros.ros.process import NodeProcess, node_process
 SAMPLES, MOST_GROWTH = 10, 0.02
 # This measures memory, so a busy machine should not stop it.
 PATIENT = {"camera_timeout": 5, "state_timeout": 5, "inference_timeout": 10, "tracking_timeout": 0, "speed": 0.1}
+# By default glibc keeps freed images, so that the figure would show the worst backlog so far.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 def usage(node: NodeProcess) -> dict[str, float]:
@@ -38,9 +40,9 @@ def usage(node: NodeProcess) -> dict[str, float]:
     }
 
 
-def run(node: NodeProcess, seconds: float) -> int:
-    """Keeps the arm moving, and gives the number of faults that had to be cleared."""
-    faults = 0
+def run(node: NodeProcess, seconds: float) -> tuple[dict[str, float], int]:
+    """Keeps the arm moving. Gives the least usage, which leaves out frames in flight, and the faults cleared."""
+    usages, faults = [], 0
     for _ in range(round(seconds)):
         if node.status.get("state") != "running":
             if node.status.get("state") == "fault":
@@ -48,7 +50,8 @@ def run(node: NodeProcess, seconds: float) -> int:
                 node.instruct("")
             node.instruct(Mannequin.instruction)
         node.spin(1)
-    return faults
+        usages.append(usage(node))
+    return min(usages, key=lambda each: each["memory_mib"]), faults
 
 
 def verdict(samples: list[dict[str, float]]) -> dict:
@@ -62,8 +65,9 @@ def soak(node: NodeProcess, seconds: float) -> dict:
     node.change_state("activate")
     samples, faults = [], 0
     for _ in range(SAMPLES):
-        faults += run(node, seconds / SAMPLES)
-        samples.append(usage(node))
+        sample, cleared = run(node, max(seconds / SAMPLES, 1))
+        samples.append(sample)
+        faults += cleared
     chunks = int(node.status["chunks"])
     node.change_state("deactivate")
     node.change_state("cleanup")
@@ -95,7 +99,7 @@ def main() -> int:
         embodiment = open_checkpoint(checkpoint).embodiment()
         write_robot_file(path, checkpoint, embodiment, dict.fromkeys(embodiment.cameras, Size(640, 480)), 30)
         robot, world = read_robot(path), Mannequin(embodiment)
-        with node_process(Path(scratch), {"robot": str(path), "backend": "torch", **PATIENT}) as node:
+        with node_process(Path(scratch), {"robot": str(path), "backend": "torch", **PATIENT}, ALLOCATOR) as node:
             cameras = SPAWN.Process(target=run_cameras, args=(node.peer.get_namespace(), robot, world, 30), daemon=True)
             cameras.start()
             drive_joints(node.peer, robot, world, 100, lambda now, points: None)

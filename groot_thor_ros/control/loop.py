@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Protocol
@@ -233,7 +233,10 @@ class Loop:
                 raise Problem(Cause.OUTSIDE_LIMITS, excess)
             plan = self._chunker.plan(values, job.snapshot.stamp, job.step, job.prefix)
             self._check_overrun(plan, now)
-            if self._plan and self.chunking == "blend":
+            if self._plan is None and not self.tuning.dry_run:
+                # The robot stood still during this inference, so none of its steps has been run.
+                plan = replace(plan, start=plan.start + now - job.started)
+            elif self._plan and self.chunking == "blend":
                 plan = blend(self._plan, plan, now, self.tuning.blend_time)
             self._plan, self._planned_for = plan, job.instruction
             self._follow(plan, now)

@@ -36,14 +36,21 @@ def test_the_arm_runs_each_action_at_its_own_time_with_no_pause(chunking, latenc
     assert sum(command.at > rig.began + SECOND for command in rig.commands) == pytest.approx(25 * 2.1, abs=1.5)
 
 
-def test_the_first_command_starts_from_the_measured_position_and_drops_what_has_elapsed():
-    rig = Rig(policy=scripted(lambda t: np.outer(t, [1] * 6)), latency=0.2)
+def test_the_first_chunk_starts_from_the_measured_position_and_skips_no_step():
+    rig = Rig(policy=scripted(lambda t: 0.2 + np.outer(t - t[0], [1] * 6)), latency=0.2)
     rig.position = np.linspace(0.1, 0.35, 6)
     rig.start().run_until(lambda: rig.commands)
     first = rig.commands[0]
     assert first.stamp == rig.now and first.times[0] == 0
     assert first.values[0] == pytest.approx(rig.position) and not first.velocities[0].any()
-    assert first.values[12, 2:] == pytest.approx([rig.seconds + 0.24] * 4, abs=1e-6)
+    assert first.values[12] == pytest.approx([0.2 + 0.24] * 6, abs=1e-6)
+
+
+def test_later_chunks_drop_the_steps_that_have_elapsed():
+    rig = Rig(policy=scripted(lambda t: np.outer(t, [0.5] * 6)), latency=0.2, chunking="replace").start().run(1)
+    count = len(rig.chunks)
+    rig.run_until(lambda: len(rig.chunks) > count)
+    assert rig.commands[-1].stamp == rig.now and rig.commands[-1].values[0] == pytest.approx([0.5 * rig.seconds] * 6)
 
 
 def test_each_trajectory_is_short_and_ends_at_rest():
@@ -74,9 +81,9 @@ def test_rtc_and_blend_smooth_what_replacing_does_not():
 
 @pytest.mark.parametrize(("latency", "frozen"), [(0.01, 2), (0.04, 3), (0.12, 5)])
 def test_the_prefix_is_the_last_plan_resampled_and_covers_the_inference(latency, frozen):
-    rig = Rig(latency=latency).start().run(1)
+    rig = Rig(latency=latency).start().run(2)
     assert rig.loop.chunking == "rtc" and rig.chunks[0].job.prefix is None
-    for job in (chunk.job for chunk in rig.chunks[1:]):
+    for job in (chunk.job for chunk in rig.chunks if chunk.job.started > rig.began + SECOND):
         rows = np.hstack(list(job.prefix.actions.values()))
         assert (job.prefix.frozen, len(rows)) == (frozen, frozen + 4)
         assert rows == pytest.approx(
@@ -138,7 +145,7 @@ def test_auto_blends_where_the_policy_takes_no_prefix():
 @pytest.mark.parametrize(("steps", "spacing"), [(8, 0.28), (16, 0.44)])
 def test_an_execution_horizon_replans_less_often_but_never_too_late(chunking, steps, spacing):
     rig = Rig(execution_horizon=steps, chunking=chunking).start().run(3)
-    assert np.diff([chunk.job.started for chunk in rig.chunks]) / SECOND == pytest.approx(spacing)
+    assert np.diff([chunk.job.started for chunk in rig.chunks[1:]]) / SECOND == pytest.approx(spacing)
     seconds, path = path_of(rig)
     assert path == pytest.approx(wave(seconds), abs=0.02)
     assert np.diff([command.at for command in rig.commands]).max() <= 0.08 * SECOND and rig.loop.skipped_ticks == 0
