@@ -44,8 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not (find_spec("pybullet") and find_spec("PIL")):
         raise BackendError("the demo needs its simulator: pip install pybullet pillow")
     from groot_thor_ros.core.checkpoint import open_checkpoint
-    from groot_thor_ros.demo.recording import make_folder
-    from groot_thor_ros.demo.task import deal, interval, named_colour
+    from groot_thor_ros.core.spec import read_spec
+    from groot_thor_ros.demo.folder import choose_folder
+    from groot_thor_ros.demo.task import CHECKPOINT, deal, interval, named_colour
     from groot_thor_ros.ros.process import NodeError
 
     def say(text: str) -> None:
@@ -57,11 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
     seeds = range(arguments.seed, arguments.seed + arguments.episodes)
     scenes = [deal(seed) for seed in seeds]
     if arguments.instruction is not None:
+        read_spec(CHECKPOINT).prompter.tokenize(arguments.instruction)
         named_colour(arguments.instruction)
         scenes = [replace(scene, instruction=arguments.instruction.strip()) for scene in scenes]
     if arguments.policy:
         open_checkpoint(arguments.policy)
-    folder = make_folder(arguments.output)
+    folder = choose_folder(arguments.output)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the node ends too.
     say("Starting the policy node and a simulated Panda, on loopback DDS.")

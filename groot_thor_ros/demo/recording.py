@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,11 @@ import numpy as np
 from PIL import Image
 from rosbags.rosbag2 import StoragePlugin, Writer
 
-from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.types import Array, Size
 from groot_thor_ros.data.messages import ros2_types
 from groot_thor_ros.demo.panda import TINTS, Panda
 from groot_thor_ros.demo.task import CHECKPOINT, ROBOT_FILE, Result
 
-FOLDER = "groot_demo"
 RECORDED_EPISODES = 5
 _PICTURE, _INSET, _BAND = Size(360, 270), 88, 44
 _TICKS_A_PICTURE, _PICTURE_MS, _RESULT_MS = 2, 80, 800
@@ -35,8 +32,8 @@ class _Take:
 class Recording:
     """Keeps the first RECORDED_EPISODES episodes, and ignores the rest."""
 
-    def __init__(self, folder: Path, writer: Writer) -> None:
-        self.folder, self._writer = folder, writer
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
         self._connections: dict[str, Any] = {}
         self.takes = [_Take()]
 
@@ -57,25 +54,15 @@ class Recording:
             self.takes.append(_Take())
 
 
-def make_folder(wanted: Path | None) -> Path:
-    """A new or empty folder with the policy and its robot file. By default FOLDER, or FOLDER_2 and so on."""
-    if wanted is None:
-        names = (FOLDER if number == 1 else f"{FOLDER}_{number}" for number in count(1))
-        wanted = next(path for path in map(Path, names) if not path.exists())
-    elif wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir())):
-        raise InputError(f"{wanted} exists and is not an empty folder: name another output")
-    shutil.copytree(CHECKPOINT, wanted / CHECKPOINT.name)
-    shutil.copy(ROBOT_FILE, wanted)
-    return wanted
-
-
 @contextmanager
 def record(folder: Path) -> Iterator[Recording]:
-    """Writes `folder`/bag and, unless the run is cut short, `folder`/demo.gif."""
+    """Writes policy/, robot.yaml, bag/ and, unless the run is cut short, demo.gif into `folder`."""
+    shutil.copytree(CHECKPOINT, folder / CHECKPOINT.name)
+    shutil.copyfile(ROBOT_FILE, folder / ROBOT_FILE.name)
     writer = Writer(folder / "bag", version=8, storage_plugin=StoragePlugin.MCAP)
     writer.open()
     with closing(writer):
-        yield (recording := Recording(folder, writer))
+        yield (recording := Recording(writer))
     _write_gif(folder / "demo.gif", recording.takes)
 
 

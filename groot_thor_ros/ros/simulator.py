@@ -1,16 +1,17 @@
 """The simulated robot as a ROS node. It owns the clock, and waits for the policy node at every tick."""
 
-import sys
+import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import rclpy
-from rclpy.executors import ExternalShutdownException
 from rclpy.node import Node
+from rclpy.signals import SignalHandlerOptions
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState
 from trajectory_msgs.msg import JointTrajectory
@@ -19,13 +20,15 @@ from groot_thor_ros.control.problems import SECOND
 from groot_thor_ros.control.tuning import NODE_NAME
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.messages import header_stamp, ros2_types
-from groot_thor_ros.demo.recording import Recording, make_folder, record
+from groot_thor_ros.demo.folder import choose_folder
+from groot_thor_ros.demo.recording import Recording, record
 from groot_thor_ros.demo.simulation import COMMANDS, IMAGES, STATES, TICK, Simulation, message
 from groot_thor_ros.demo.task import Result, Scene, deal, named_colour
 from groot_thor_ros.ros.process import NodeError, NodeLink
 
 ANSWER_WAIT = 2.0
 """Seconds of the wall clock after which a tick goes by without an answer."""
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
 _TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
 
 
@@ -44,7 +47,12 @@ class Simulator:
 
     def connect(self) -> None:
         """Wait until the policy node is active, and both hear each other."""
-        self._node.wait_for("the node to be active", lambda: self._node.status.get("state") == "idle", timeout=600)
+
+        def is_active() -> bool:
+            self._publish_clock()
+            return self._node.status.get("state") == "idle"
+
+        self._node.wait_for("the node to be active", is_active, timeout=600)
         self._node.wait_for(
             "the node to listen", lambda: all(p.get_subscription_count() for p in self._publishers.values())
         )
@@ -80,7 +88,7 @@ class Simulator:
         simulation.advance(TICK)
         self._publish(IMAGES, image := simulation.image())
         self._publish(STATES, simulation.joint_state())
-        self._publish("clock", message("rosgraph_msgs/Clock", simulation.stamp()))
+        self._publish_clock()
         if self.recording:
             self.recording.film(simulation.world, image)
 
@@ -93,6 +101,9 @@ class Simulator:
     def _instruct(self, text: str) -> None:
         self._node.instruct(text)
         self._publish(f"{NODE_NAME}/instruction", message("std_msgs/String", text))
+
+    def _publish_clock(self) -> None:
+        self._publish("clock", message("rosgraph_msgs/Clock", self._simulation.stamp()))
 
     def _publish(self, topic: str, value: Any) -> None:
         """On the topic if it is the simulator's, and into the bag."""
@@ -140,7 +151,7 @@ def _serve(peer: Node) -> None:
     output, node, logger = peer.declare_parameter("output", "").value, NodeLink(peer), peer.get_logger()
     if min(episodes, seed) < 0:
         raise InputError("episodes and seed must not be negative")
-    folder = make_folder(Path(output).expanduser() if output else None) if episodes else None
+    folder = choose_folder(Path(output) if output else None) if episodes else None
     simulator = Simulator(node, Simulation(), real_time=True)
     simulator.connect()
     if folder:
@@ -164,24 +175,24 @@ def _serve(peer: Node) -> None:
             simulator.tick()
 
 
+def _interrupt(*_: object) -> None:
+    for number in _ENDING_SIGNALS:  # Under `ros2 launch` a Ctrl-C comes twice.
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main(args: list[str] | None = None) -> int:
-    rclpy.init(args=args)
+    rclpy.init(args=args, signal_handler_options=SignalHandlerOptions.NO)
     peer = Node("simulator")
     try:
-        _serve(peer)
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, _interrupt)
+        with suppress(KeyboardInterrupt):
+            _serve(peer)
     except (InputError, NodeError, OSError) as error:
         peer.get_logger().error(str(error))
         return 2
-    except (KeyboardInterrupt, ExternalShutdownException):
-        pass
-    except Exception:
-        if rclpy.ok():  # Otherwise a signal closed the context under a call.
-            raise
     finally:
         peer.destroy_node()
-        rclpy.try_shutdown()
+        rclpy.shutdown()
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

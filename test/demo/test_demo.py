@@ -13,6 +13,9 @@ from PIL import Image, ImageSequence
 
 from groot_thor_ros.demo.task import CHECKPOINT, COLOURS, deal, named_colour
 
+SEED = next(s for s in range(500, 600) if len({named_colour(deal(s + n).instruction) for n in range(3)}) == 3)
+"""The first of three scenes that name a different colour each."""
+
 
 def demo(folder, *words):
     result = python("-m", "groot_thor_ros", "demo", *words, cwd=folder, OMP_NUM_THREADS="1")
@@ -26,9 +29,6 @@ def played(tmp_path_factory):
     result = demo(folder, "--episodes", 3, "--seed", SEED, "--json")
     assert result.returncode == 0, result.stdout + result.stderr
     return folder, json.loads(result.stdout)
-
-
-SEED = next(s for s in range(500, 600) if len({named_colour(deal(s + n).instruction) for n in range(3)}) == 3)
 
 
 def test_the_node_picks_up_each_colour(played):
@@ -47,7 +47,9 @@ def test_the_gif_moves(played):
 def test_the_bag_replays(played, capsys):
     folder, report = played
     status, replayed = run_json(capsys, "replay", folder / report["bag"], "--robot", folder / report["robot"])
-    assert status == 0, replayed
+    assert status == 0
+    assert replayed["inferences"] > 90
+    assert replayed["mae"] < 0.02, "the policy that made the bag should agree with it"
 
 
 def test_a_policy_that_cannot_load_fails_the_demo(tmp_path):
@@ -55,6 +57,7 @@ def test_a_policy_that_cannot_load_fails_the_demo(tmp_path):
     result = demo(tmp_path, "--policy", "mine")
     assert result.returncode == 1
     assert "model.safetensors is missing" in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,7 @@ def test_a_policy_that_cannot_load_fails_the_demo(tmp_path):
     [
         (["--instruction", "pick up the cube"], "red, green, blue"),
         (["--instruction", "the red one, not the blue"], "exactly one"),
+        (["--instruction", "red " * 600], "the limit is 512"),
         (["--seed", "-1"], "negative"),
         (["--policy", "."], "not a checkpoint"),
         (["--output", "."], "not an empty folder"),

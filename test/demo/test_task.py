@@ -20,8 +20,8 @@ from demo_policy.lockstep import run_episode
 
 from groot_thor_ros import load_policy
 from groot_thor_ros.demo import task
+from groot_thor_ros.demo.folder import choose_folder
 from groot_thor_ros.demo.follower import Follower
-from groot_thor_ros.demo.recording import make_folder
 from groot_thor_ros.demo.simulation import Simulation
 
 
@@ -36,13 +36,14 @@ def test_the_policy_is_a_small_n17(policy):
     assert sum(path.stat().st_size for path in task.CHECKPOINT.rglob("*")) < 5e6
 
 
-@pytest.mark.parametrize("chunking", ["auto", "blend"])
+@pytest.mark.parametrize("chunking", ["auto", "replace"])
 def test_the_task_is_done_under_delay(policy, chunking):
     simulation = Simulation()
     with closing(simulation.world):
-        results = [run_episode(simulation, policy, seed, 125, chunking=chunking).result for seed in range(700, 704)]
-    assert sum(result.success for result in results) >= 3, results
-    assert not any(result.success and result.against_another().success for result in results)
+        results = [run_episode(simulation, policy, seed, 300, chunking=chunking).result for seed in range(700, 704)]
+    # A grasp that misses, and has to be made again, takes twice as long.
+    assert all(result.success and result.seconds < 2.5 for result in results), results
+    assert not any(result.against_another().success for result in results)
 
 
 def test_the_task_needs_the_camera(policy):
@@ -73,7 +74,8 @@ def test_the_interval_is_wilsons(successes):
 
 def test_a_second_run_gets_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [make_folder(None).name for _ in range(2)] == ["groot_demo", "groot_demo_2"]
+    choose_folder(None).mkdir()
+    assert choose_folder(None).name == "groot_demo_2"
 
 
 def test_the_follower_bridges_from_where_it_is_and_holds_the_end():
