@@ -111,6 +111,7 @@ def _run(node: Node) -> None:
         player, active = Player(node, robot, Inputs(bag, robot, given.text("instruction", ""))), _is_active(node)
         logger.info(f"waiting for {node.get_namespace().rstrip('/')}/{NODE_NAME} to be active on simulated time")
         while not (active() and player.is_heard()):
+            player.set_clock(bag.origin)
             time.sleep(0.1)
         logger.info(f"playing {bag.path}, {bag.seconds:.1f} s, at rate {rate:g}")
         player.play(rate)
