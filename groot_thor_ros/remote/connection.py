@@ -42,7 +42,7 @@ class Connection:
 
     def is_open(self) -> bool:
         """Whether the next call goes to the server that answered the last one."""
-        if self._context and self._losses.events & zmq.POLLIN:
+        if self._context and self._losses.poll(0):
             self.close()
         return self._context is not None
 

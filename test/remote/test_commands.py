@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support.commands import python, run, run_json
-from support.recordings import write_robot
+from support.recordings import write_bag, write_robot
 from support.servers import PATIENCE, Caller, PlainService, batch_of, observation_for, running, serving
 
 WITHOUT_TORCH = """
@@ -116,3 +116,13 @@ def test_doctor_asks_the_server_with_the_robot_files_token(capsys, arm, tmp_path
         refused, accepted = checks(address), checks(address, "server: {token_file: token}\n")
     assert refused["policy"][0] == "fail" and "API token" in refused["policy"][1]
     assert accepted["policy"][0] == accepted["robot file"][0] == "ok" and "gpu" not in accepted
+
+
+def test_a_replay_through_the_server_agrees_with_its_checkpoint(capsys, arm, tiny_checkpoint, tmp_path):
+    (tmp_path / "token").write_text("sesame")
+    bag = write_bag(tmp_path / "bag", seconds=0.3)
+    with serving(arm, token="sesame") as address:
+        robot = write_robot(tmp_path / "robot.yaml", address, more="server: {token_file: token}\n")
+        words = "--robot", robot, "--against", tiny_checkpoint, "--max-error", "1e-5"
+        status, summary = run_json(capsys, "replay", bag, *words)
+    assert status == 0 and summary["check"]["passed"] and summary["policy"]["backend"] == "remote"
