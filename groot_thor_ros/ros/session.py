@@ -24,7 +24,7 @@ from groot_thor_ros.core.types import Size
 from groot_thor_ros.ros import transport
 from groot_thor_ros.ros.inputs import Inputs, wait_for_description
 from groot_thor_ros.ros.outputs import GripperOutput, TopicOutput
-from groot_thor_ros.ros.reports import INACTIVE, Reports, Status, Timing, Timings
+from groot_thor_ros.ros.reports import INACTIVE, LogBridge, Reports, Status, Timing, Timings
 from groot_thor_ros.ros.worker import Worker
 
 CLOSE_WAIT = 5.0
@@ -77,7 +77,9 @@ class Session:
 
     def open(self, tuning: Tuning, load: Loader) -> None:
         """Call `close` whether or not this raises."""
+        self._owned.callback(LogBridge(self._node).close)
         robot = self._read_robot(tuning)
+        self._node.get_logger().info(f"loading {robot.policy}")
         policy = self._await(partial(self._load, load, robot, tuning))
         self._inputs = Inputs(self._node, robot, policy.embodiment)
         self._owned.callback(self._inputs.close)

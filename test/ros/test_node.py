@@ -1,6 +1,7 @@
 """The node's lifecycle, parameters and topics, over DDS."""
 
 import gc
+import logging
 import math
 import sys
 import threading
@@ -112,6 +113,18 @@ def test_the_policy_is_warmed_up_at_configure_on_the_thread_that_will_run_it(dds
     rig.instruct("pick up the cube")
     rig.run(0.2)
     assert sizes == {"front": (32, 24)} and threads[-1] == warmed != threading.get_ident()
+
+
+def test_what_the_policy_logs_while_it_loads_reaches_the_nodes_log(dds_rig, capfd):
+    rig, log = dds_rig(), logging.getLogger("groot_thor_ros.cuda")
+    levels = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+    rig.policy.warm_up = lambda sizes: [log.log(level, "tuning %d", level) for level in levels]
+    assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_cleanup() == SUCCESS
+    log.info("tuning after cleanup")
+    lines = {
+        (line.split()[0], line.split("]: ")[-1]) for line in capfd.readouterr().err.splitlines() if "tuning" in line
+    }
+    assert lines == {("[INFO]", "tuning 20"), ("[WARN]", "tuning 30"), ("[ERROR]", "tuning 40")}
 
 
 def test_a_wrong_value_can_be_put_right_without_a_restart(dds_rig):

@@ -157,7 +157,7 @@ def test_a_checkpoint_drives_the_arm_until_sigint(launch):
     session.wait(lambda: np.abs(session.controller.reference).max() > 0.01)
     log = expect_hold(session, signal.SIGINT)
     assert session.process.returncode == 0
-    assert "torch back end" in log and "chunking rtc" in log
+    assert "denoising steps" in log and "torch back end" in log and "chunking rtc" in log
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
