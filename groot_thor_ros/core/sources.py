@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.versions import Version
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<subfolder>\w[\w./-]*))?")
@@ -26,6 +27,8 @@ class Source:
 
 def locate(source: str | Path) -> Source:
     """A folder, or a hub id such as `nvidia/GR00T-N1.7-3B`, which a subfolder may follow."""
+    if is_server(source):
+        raise InputError(f"{source} is a server's address, and this needs the checkpoint itself")
     folder = Path(source).expanduser()
     if folder.is_dir():
         return Source(folder)

@@ -1,0 +1,32 @@
+"""The whole path of the cuda back end but its graph, so that it also runs without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import DEVICE, launcher
+
+from groot_thor_ros import load_policy
+from groot_thor_ros.cuda.backend import kernel_stages
+from groot_thor_ros.cuda.leaves import fuse
+from groot_thor_ros.cuda.staging import Staging
+from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.network import load_network
+from groot_thor_ros.model.synthetic import write_checkpoint
+
+
+@pytest.mark.parametrize("size", ["tiny", "tiny-n1.6"])
+def test_from_camera_frames_to_the_action(size, tmp_path):
+    write_checkpoint(tmp_path, size=size)
+    reference = load_policy(tmp_path, embodiment="new_embodiment", backend="torch", denoising_steps=1)
+    spec, request = reference.spec, reference.encode(reference.example({"front": (70, 70), "wrist": (90, 90)}), seed=0)
+    network = load_network(spec, DEVICE, torch.bfloat16)
+    shape, expected = EagerBackend(spec, network, DEVICE, capacities=[24]).inputs(request)
+
+    staging = Staging(spec, request.sizes, DEVICE)
+    staging.write(request)
+    inputs = staging.upload(expected.text)
+    assert (inputs.patches - expected.patches).abs().max() <= 1 / 128
+
+    fuse(network, launcher())
+    action = kernel_stages(network, shape)(inputs).cpu().numpy()
+    assert np.std(action - reference.backend.run(request)) < 0.01
