@@ -19,6 +19,7 @@ VISIBLE_MOTION = 0.05
 LIVE_AFTER = 3
 """A picture that changed in this many frames running comes from a live camera."""
 _SAMPLE_STRIDE = 211
+_COMPARED_WHOLE = 64 << 10
 _ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
 
 
@@ -72,6 +73,13 @@ class Frame:
         except InputError as error:
             raise Problem(Cause.BAD_IMAGE, f"camera '{self.camera.key}' on {self.camera.topic}: {error}") from None
 
+    @property
+    def blank(self) -> bool:
+        try:
+            return bool((self.pixels == self.pixels[0, 0]).all())
+        except Problem:
+            return False
+
 
 class Feed:
     """The recent frames of one camera."""
@@ -83,17 +91,18 @@ class Feed:
         self._received = 0
         self._sample = b""
         self._changes = 0
-        self._live = False
+        self._live = self._placeholder = False
         self._pose = np.zeros(0)
         self._repeated: float | None = None
         """Seconds for which the picture has stayed the same since the robot moved."""
 
     def receive(self, message: Any, stamp: int, now: int, pose: Array, step: float, timeout: float) -> None:
         """`pose` is the robot's, by which to tell whether the picture should have changed."""
-        self.frames.add(stamp, Frame(self.camera, message, stamp), step, timeout)
+        self.frames.add(stamp, frame := Frame(self.camera, message, stamp), step, timeout)
         elapsed, self._received = (now - self._received) / SECOND, now
 
-        sample = np.frombuffer(message.data, np.uint8)[::_SAMPLE_STRIDE].tobytes()
+        data = np.frombuffer(message.data, np.uint8)
+        sample = data[:: _SAMPLE_STRIDE if len(data) > _COMPARED_WHOLE else 1].tobytes()
         if sample != self._sample:
             self._sample, self._pose, self._repeated = sample, pose, None
             self._changes += 1
@@ -104,21 +113,21 @@ class Feed:
         if self._repeated is not None:
             self._repeated += min(max(elapsed, 0), timeout)
         elif (np.abs(pose - self._pose) > VISIBLE_MOTION).any():
-            self._repeated = 0.0
+            self._repeated, self._placeholder = 0.0, not self._live and frame.blank
 
     def problem(self, now: int, tuning: Tuning) -> Problem | None:
         if self.frames.newest is None:
             return Problem(Cause.STALE_CAMERA, f"{self.name} has sent nothing yet")
         if stale := staleness(self.name, self.frames.newest, self._received, now, tuning.camera_timeout):
             return Problem(Cause.STALE_CAMERA, stale)
-        if self._live and self._repeats(tuning):
+        if not self._placeholder and self._repeats(tuning):
             return Problem(Cause.FROZEN_CAMERA, f"{self.name} is frozen: it repeats one picture while the robot moves")
         return None
 
     def warning(self, tuning: Tuning) -> str | None:
-        """A picture that never changed may be a placeholder for a camera that the robot lacks."""
-        if not self._live and self._repeats(tuning):
-            return f"{self.name} has only ever shown a still picture, though the robot moved"
+        """One flat colour, from a camera that was never live, stands in for a camera that the robot lacks."""
+        if self._placeholder and self._repeats(tuning):
+            return f"{self.name} has only ever shown a blank picture, though the robot moved"
         return None
 
     def _repeats(self, tuning: Tuning) -> bool:

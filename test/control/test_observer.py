@@ -186,7 +186,16 @@ def test_a_placeholder_picture_is_reported_but_allowed():
     observer = Observer(make_robot(), make_embodiment())
     for frame in range(50):
         feed(observer, now := T + frame * 30 * MS, position=frame / 50)
-    assert observer.problem(now) is None and "only ever shown a still picture" in observer.warnings()[0]
+    assert observer.problem(now) is None and "only ever shown a blank picture" in observer.warnings()[0]
+
+
+def test_a_camera_that_froze_before_the_start_is_frozen():
+    observer = Observer(make_robot(), make_embodiment())
+    for frame in range(50):
+        now = T + frame * 30 * MS
+        observer.receive("/joint_states", joint_state(now, JOINTS, [frame / 50] * 6), now)
+        observer.receive(CAMERA, image(now, PICTURE), now)
+    assert observer.problem(now).cause == "frozen_camera"
 
 
 def test_a_repeated_stamp_is_stale():
