@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -44,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("groot_thor_ros").setLevel(logging.INFO)
     try:
         return module.run(arguments)
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (InputError, BackendError, OSError) as error:
         print(f"groot_thor {arguments.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2

@@ -1,6 +1,7 @@
 """Bags and LeRobot data sets of a simple made-up motion, written by `rosbags`, `pyarrow` and `av`."""
 
 import json
+import os
 from contextlib import contextmanager
 
 import av
@@ -173,6 +174,8 @@ def write_video(path, frames, fps=30, codec="h264", **options):
                 stream.height, stream.width = frame.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
+    # Run as root, the AV1 encoder leaves its caller at real-time priority, where it starves every other process.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def write_dataset(
