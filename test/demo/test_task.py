@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -44,6 +45,16 @@ def test_the_task_is_done_under_delay(policy, chunking):
     # A grasp that misses, and has to be made again, takes twice as long.
     assert all(result.success and result.seconds < 2.5 for result in results), results
     assert not any(result.against_another().success for result in results)
+
+
+@pytest.mark.parametrize("words", ["{} cube", "Could you hand me that {} thing?"])
+def test_it_follows_other_wordings(policy, words, monkeypatch):
+    simulation, scene = Simulation(), task.deal(700)
+    with closing(simulation.world):
+        for colour in task.COLOURS:
+            worded = replace(scene, instruction=words.format(colour))
+            monkeypatch.setattr("demo_policy.lockstep.deal", lambda seed, worded=worded: worded)
+            assert run_episode(simulation, policy, 700, 300).result.lifted == colour
 
 
 def test_the_task_needs_the_camera(policy):

@@ -8,14 +8,16 @@ import numpy as np
 
 from demo_policy.expert import HORIZON
 from groot_thor_ros.core.types import Array
-from groot_thor_ros.demo.task import CAMERA
+from groot_thor_ros.demo.task import CAMERA, COLOURS
 from groot_thor_ros.model.synthetic import Robot, write_metadata
 
 TAG = "new_embodiment"
 KEYS = {"arm": slice(0, 7), "gripper": slice(7, 8)}
 _WIDTH = 128
 _STACK = {"num_attention_heads": 4, "attention_head_dim": 32}
-_SIZES = {
+# A colour is the same token at the start of an instruction as anywhere else.
+_SPACED = [{"type": "Replace", "pattern": {"Regex": f"^{colour}"}, "content": f" {colour}"} for colour in COLOURS]
+_CHANGES = {
     "config.json": {
         "backbone_embedding_dim": _WIDTH,
         "hidden_size": _WIDTH,
@@ -31,6 +33,7 @@ _SIZES = {
     "processor_config.json": {
         "processor_kwargs": {"shortest_image_edge": CAMERA.height, "crop_fraction": 1.0, "use_percentiles": False}
     },
+    "backbone/tokenizer.json": {"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, *_SPACED]}},
     "backbone/config.json": {
         "text_config": {"hidden_size": _WIDTH, "intermediate_size": 2 * _WIDTH},
         "vision_config": {"hidden_size": 64, "intermediate_size": 256},
@@ -47,7 +50,7 @@ def write_layout(folder: Path, states: Array, actions: Array) -> Path:
         "action": {key: _statistics(actions[:, 0, span]) for key, span in KEYS.items()},
         "relative_action": {"arm": _statistics((actions - states[:, None])[..., KEYS["arm"]])},
     }
-    for name, changes in {**_SIZES, "statistics.json": {TAG: statistics}}.items():
+    for name, changes in {**_CHANGES, "statistics.json": {TAG: statistics}}.items():
         (folder / name).write_text(json.dumps(_merged(json.loads((folder / name).read_text()), changes), indent=1))
     return folder
 
