@@ -1,7 +1,7 @@
 """Bags and LeRobot data sets of a simple made-up motion, written by `rosbags`, `pyarrow` and `av`."""
 
 import json
-import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import av
@@ -165,6 +165,12 @@ def write_bag(
 
 
 def write_video(path, frames, fps=30, codec="h264", **options):
+    # Run as root, the AV1 encoder gives its caller real-time priority, which DDS threads would inherit and hang on.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, path, frames, fps, codec, options).result()
+
+
+def _encode(path, frames, fps, codec, options):
     path.parent.mkdir(parents=True, exist_ok=True)
     name, preset = {"h264": ("libx264", "veryfast"), "av1": ("libsvtav1", "12")}[codec]
     with av.open(path, "w") as container:
@@ -174,8 +180,6 @@ def write_video(path, frames, fps=30, codec="h264", **options):
                 stream.height, stream.width = frame.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
-    # Run as root, the AV1 encoder leaves its caller at real-time priority, where it starves every other process.
-    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def write_dataset(
