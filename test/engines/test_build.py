@@ -172,9 +172,10 @@ def test_auto_finds_fewer_bytes_for_a_wider_limit(build):
     assert max(each["mean"] for each in results[0]["accuracy"]["dimensions"]) < 0.02
 
 
-def test_onnx_only_needs_no_gpu_and_is_finished_on_one(build, command, on_gpu, thor, tiny_checkpoint):
+def test_onnx_only_needs_no_gpu_and_is_finished_on_one(build, command, on_gpu, thor, tiny_checkpoint, monkeypatch):
     on_gpu(None, None)
     assert build("--onnx-only", "--precision", "fp8", "--max-error", 1e-4).status == 1
+    monkeypatch.setattr("groot_thor_ros.bundle.build.DEFAULT_MAX_ERROR", 1e-4)  # No quantised model meets that.
     done = build("--onnx-only", "--precision", "nvfp4")
     assert (done.status, done.result["passed"]) == (0, False) and "would fail verification" in done.said
     assert build("--onnx-only", "--precision", "fp8", *ROUGH).status == 0 and not thor.events
