@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from groot_thor_ros.bundle.machine import find_gpu
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import Spec
@@ -36,11 +37,8 @@ _ALL = [
 
 def select(backends: list[str] | None, precisions: list[str] | None) -> list[Contender]:
     """Those asked for. What is left open is filled in with all that suits this machine."""
-    if torch.cuda.is_available():
-        usual = (
-            ["torch", "compile", "cuda"],
-            ["bf16", *(["fp8"] if torch.cuda.get_device_capability() >= (8, 9) else [])],
-        )
+    if gpu := find_gpu():
+        usual = ["torch", "compile", "cuda"], ["bf16", "fp8"] if gpu.has("fp8") else ["bf16"]
     else:
         usual = ["torch"], ["fp32"]
     if set(backends or ()) - {"torch"} or "fp8" in (precisions or ()):

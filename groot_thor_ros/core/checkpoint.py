@@ -20,8 +20,6 @@ class Checkpoint:
     """`processor_kwargs` of processor_config.json."""
     statistics: Fields
     indices: Fields
-    files: tuple[Path, ...]
-    """The JSON files read. Side by side in any folder, they open as this checkpoint again."""
 
     @property
     def version(self) -> str:
@@ -84,5 +82,4 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
         processor=Fields.from_json(processor).section("processor_kwargs").over(release.processor),
         statistics=Fields.from_json(statistics),
         indices=Fields.from_json(indices) if indices.exists() else Fields({}, str(indices)),
-        files=tuple(path for path in (folder / "config.json", processor, statistics, indices) if path.exists()),
     )

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.poses import PoseFormat
 from groot_thor_ros.core.scaling import Scaling, Statistics, check_width
+from groot_thor_ros.core.types import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,10 @@ class Embodiment:
     def horizon(self) -> int:
         """Steps in a decoded chunk."""
         return len(self.action_offsets)
+
+    def mean_state(self) -> dict[str, Array]:
+        """The training data's mean for each key, [history, width]."""
+        return {name: np.tile(key.statistics.mean, (len(self.state_offsets), 1)) for name, key in self.state.items()}
 
 
 def read_embodiment(tag: str, index: int, processor: Fields, statistics: Fields) -> Embodiment:

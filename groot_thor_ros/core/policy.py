@@ -62,15 +62,14 @@ class Policy:
 
     def example(self, sizes: Mapping[str, Size], seed: int = 0) -> Observation:
         """A valid observation: images of noise, and the training data's mean state."""
-        embodiment, random = self.embodiment, np.random.default_rng(seed)
-        frames, rows = len(embodiment.frame_offsets), len(embodiment.state_offsets)
+        frames, random = len(self.embodiment.frame_offsets), np.random.default_rng(seed)
         self.spec.images.model_size([Size(*size) for size in sizes.values()] * frames)
         return Observation(
             images={
                 camera: random.integers(0, 256, (frames, height, width, 3), dtype=np.uint8)
                 for camera, (width, height) in sizes.items()
             },
-            state={name: np.tile(key.statistics.mean, (rows, 1)) for name, key in embodiment.state.items()},
+            state=self.embodiment.mean_state(),
             instruction="pick up the cube",
         )
 

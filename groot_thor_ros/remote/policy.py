@@ -106,10 +106,9 @@ class RemotePolicy:
                 f"the server {self.address} does not say how wide state '{unknown[0]}' is. Give its joints or "
                 "indices in the robot file, or the server's checkpoint as `server: {checkpoint: FOLDER}`"
             )
-        frames, rows, shade = len(robot.frame_offsets), len(robot.state_offsets), (128 + seed) % 256
+        frames, shade = len(robot.frame_offsets), (128 + seed) % 256
         images = {key: np.full((frames, height, width, 3), shade, np.uint8) for key, (width, height) in sizes.items()}
-        state = {name: np.tile(key.statistics.mean, (rows, 1)) for name, key in robot.state.items()}
-        return Observation(images, state, "pick up the cube")
+        return Observation(images, robot.mean_state(), "pick up the cube")
 
     def close(self) -> None:
         self._client.close()
