@@ -12,9 +12,11 @@ from groot_thor_ros.cuda.launcher import Gpu, Options
 
 TIMED_TILES = 8
 LINE = 256
-"""Bytes of each operand row in one pipeline stage, at most. Partial sums cover whole lines."""
+"""Bytes of each operand row in a usual pipeline stage. Partial sums cover whole lines."""
 _WORTH_TUNING = 1 << 20
 """Weights. A smaller product costs little more than its launch."""
+_PREFETCHED = 6e6
+"""Bytes of weights that have time to arrive while a small kernel runs. Only a first guess."""
 
 
 class Problem(NamedTuple):
@@ -43,6 +45,11 @@ class Tile(NamedTuple):
     def programs(self, problem: Problem) -> int:
         return ceil(problem.rows / self.rows) * ceil(problem.outputs / self.width) * self.parts
 
+    def span(self, problem: Problem) -> int:
+        """Inputs in one partial sum."""
+        line = LINE // problem.item_bytes
+        return ceil(problem.inputs / (self.parts * line)) * line
+
     def pipeline(self, share: float, problem: Problem, gpu: Gpu) -> tuple[int, int]:
         """Inputs in one stage, and the number of stages, within a share of shared memory; 0 for the usual one.
 
@@ -52,11 +59,14 @@ class Tile(NamedTuple):
         if not share:
             paired = self.programs(problem) > gpu.processors and self.rows * self.block_n <= 128 * 128
             share = 0.48 if paired else 0.67 if problem.rows <= 64 else 0.99
-        # Without asynchronous products a stage passes through registers, where a long one does not fit.
-        line, memory = LINE if 90 <= gpu.capability < 120 else LINE // 2, int(share * gpu.shared_bytes)
+        memory, length = int(share * gpu.shared_bytes), self.span(problem) * problem.item_bytes
+        if not 90 <= gpu.capability < 120:
+            line = LINE // 2  # Without asynchronous products a stage passes through registers, where no more fits.
+        else:  # The first stage of weights arrives while the preceding kernel runs, so a long one pays.
+            line = 2 * LINE if problem.rows <= 64 and length % (2 * LINE) == 0 else LINE
         while line > 64 and 3 * line * rows > memory:
             line //= 2
-        return line // problem.item_bytes, max(2, min(10, memory // (line * rows)))
+        return line // problem.item_bytes, max(2, min(10, memory // (line * rows), length // line + 1))
 
 
 def options(problem: Problem, gpu: Gpu) -> Options:
@@ -67,10 +77,11 @@ def options(problem: Problem, gpu: Gpu) -> Options:
     tiles = [tile for tile in ranked if tile.parts == ranked[0].parts][:TIMED_TILES]
     tiles = [tile for tile in tiles if _cost(tile, problem, gpu) < 1.7 * _cost(tiles[0], problem, gpu)]
     engines = [not few_rows, few_rows] if hopper else [False]
+    likely = min(1.0, _PREFETCHED / (problem.outputs * problem.inputs * problem.item_bytes)) if few_rows else 0.25
     offered: Options = {
         "tile": [tile._replace(bulk=bulk) for bulk in engines for tile in tiles],
         "memory": [0, 0.48, 0.67, 0.99],
-        "prefetch": ([1.0, 0.5, 0.25, 0.0] if few_rows else [0.25, 0.0, 0.5, 1.0]) if hopper else [0.0],
+        "prefetch": sorted([0.0, 0.25, 0.5, 1.0], key=lambda share: abs(share - likely)) if hopper else [0.0],
     }
     small = problem.outputs * problem.inputs < _WORTH_TUNING
     return {axis: values[:1] for axis, values in offered.items()} if small else offered

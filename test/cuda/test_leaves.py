@@ -163,6 +163,18 @@ def test_tuning_cannot_change_a_result(fp8, monkeypatch):
         assert torch.equal(ours(q, k, v), expected), choice
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("outputs", [144, 160], ids=["whole tiles", "a part tile"])
+def test_the_copy_engine_fetches_the_same_weights(outputs):
+    if (using := launcher()).gpu.capability < 90:
+        pytest.skip("needs a GPU with the tensor copy engine")
+    ours, stream = fused(Project(Norm(), linear(outputs, 1024)), using), random(41, 1024)
+    expected = ours(stream)[1]
+    (site,) = using.sites.values()
+    site.choice["tile"] = tiles.Tile(rows=64, width=48, parts=1, warps=4, bulk=True)
+    assert torch.equal(ours(stream)[1], expected)
+
+
 @pytest.mark.parametrize("excess", [1, 30], ids=["calibrated", "saturating"])
 @pytest.mark.parametrize(("rows", "width", "hidden"), [(41, 96, 384), (70, 132, 50)])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu"])

@@ -28,7 +28,9 @@ def difference(size, image_settings, monkeypatch):
     return np.abs(ours.astype(int) - np.stack([apply_steps(frame, steps) for frame in frames]))
 
 
-@pytest.mark.parametrize("size", [(256, 256), (640, 480), (320, 180), (512, 512), (1280, 720)], ids=str)
+@pytest.mark.parametrize(
+    "size", [(256, 256), (640, 480), (320, 180), (512, 512), (768, 768), (1280, 720), (1920, 1080)], ids=str
+)
 def test_usual_cameras(size, monkeypatch):
     assert difference(Size(*size), settings(256), monkeypatch).max() <= 1
 

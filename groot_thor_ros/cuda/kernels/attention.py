@@ -130,7 +130,7 @@ def attention(
     def options() -> Options:
         # The width of a block of keys changes the rounding, so it is not left to timing.
         room = launcher.gpu.shared_bytes // (block_d * k.element_size())
-        narrow = queries <= 64 or (keys % 128 == 64 and not ragged) or room < 128 + 4 * 128
+        narrow = keys <= 64 or (keys % 128 == 64 and not ragged) or room < 128 + 4 * 128
         block_n = 64 if narrow else 128
         tiles = [(m, block_n, stages) for m in (64, 128) for stages in (3, 2) if m + 2 * stages * block_n <= room]
         return {"tile": tiles if queries > 64 and q.shape[1] >= 512 else tiles[:1]}

@@ -6,12 +6,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from groot_thor_ros.cuda.kernels.common import store_as
 from groot_thor_ros.cuda.launcher import Launcher, Operand
-from groot_thor_ros.cuda.tiles import LINE, Problem, options
+from groot_thor_ros.cuda.tiles import Problem, options
 from groot_thor_ros.model.layers import Activation, Linear, Rotary, Step, at_step
 
 
@@ -23,6 +22,40 @@ def _prefetch(rows: tl.tensor, size: tl.tensor, count: tl.tensor) -> None:
         "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
         "=r,l,r,r",
         [rows, size, count],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _after_wait(turn: tl.tensor, OVERLAP: tl.constexpr) -> tl.tensor:
+    """`turn` itself, but turn 0 only once the preceding kernel is complete.
+
+    As part of an address, the wait is pipelined along with its load. So the loop's set-up and its first
+    weights come before the wait, which they could not with `gdc_wait` ahead of the loop.
+    """
+    if OVERLAP:
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.eq.s32 p, $1, 0; @p griddepcontrol.wait; @p griddepcontrol.launch_dependents; "
+            "mov.b32 $0, $1; }",
+            "=r,r",
+            [turn],
+            dtype=tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return turn
+
+
+@triton.jit
+def _prefetch_x_tiles() -> None:
+    """The copy engine would otherwise fetch the kernel's first argument only after the wait."""
+    tl.inline_asm_elementwise(
+        "{ .reg .u64 a; mov.b64 a, product_kernel_param_0; cvta.param.u64 a, a; prefetch.tensormap [a]; } // $0",
+        "=r",
+        [],
         dtype=tl.int32,
         is_pure=False,
         pack=1,
@@ -47,10 +80,10 @@ def _gate(x: tl.tensor, half_angle: tl.tensor, OVERLAP: tl.constexpr) -> tl.tens
 
 @triton.jit(do_not_specialize=["rows", "ahead"], do_not_specialize_on_alignment=["rows", "ahead"])
 def product_kernel(
-    x: tl.tensor,
-    w: tl.tensor,
     x_tiles: tl.tensor,
     w_tiles: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     rotation: tl.tensor,
@@ -97,19 +130,20 @@ def product_kernel(
             turns = tl.load(rotation, mask=turning)
     x += m[:, None] * inputs + first_k + k[None, :]
     w += n[:, None] * inputs + first_k + k[None, :]
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+    if x_tiles is not None:
+        _prefetch_x_tiles()
+        band = w_tiles.shape[1]
 
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for done in range(0, length, BLOCK_K):
+    for turn in range(tl.cdiv(length, BLOCK_K)):
+        done = turn * BLOCK_K
         if x_tiles is not None:
-            x_block = x_tiles.load([first_m, first_k + done])
-            w_block = w_tiles.load([first_n, first_k + done])
+            w_block = w_tiles.load([first_n // band, first_n % band, first_k + done]).reshape(BLOCK_N, BLOCK_K)
+            x_block = x_tiles.load([first_m, first_k + _after_wait(turn, OVERLAP) * BLOCK_K])
         else:
             in_k = True if WHOLE_K else k[None, :] < length - done
-            x_block = tl.load(x + done, mask=in_m & in_k, other=0.0)
             w_block = tl.load(w + done, mask=in_n[:, None] & in_k, other=0.0)
+            x_block = tl.load(x + _after_wait(turn, OVERLAP) * BLOCK_K, mask=in_m & in_k, other=0.0)
         y = tl.dot(x_block, w_block.T, y)
     if scale is not None:
         y *= factor[None, :]
@@ -185,19 +219,21 @@ class Product(nn.Module):
         head = 0 if self.gain is None or rotary is None else rotary.head_size
         problem = Problem(len(x), self.outputs, self.inputs, x.element_size(), head, into is None)
         choice = self.launcher.choose(self.name, problem, lambda: options(problem, self.launcher.gpu))
-        tile, line = choice["tile"], LINE // problem.item_bytes
+        tile = choice["tile"]
         block_k, stages = tile.pipeline(choice["memory"], problem, self.launcher.gpu)
-        span = triton.cdiv(self.inputs, tile.parts * line) * line
+        span = tile.span(problem)
         parts = triton.cdiv(self.inputs, span)
         out_width = self.outputs // 2 if self.activation == "swiglu" else self.outputs
         out = x.new_empty((parts, len(x), out_width), dtype=self.dtype if into is None else into.dtype)
+        # The copy engine fetches nothing past the end of a band, so a tile's padding then costs no traffic.
+        bands = self.weight.view(-1, self.outputs if self.outputs % tile.width else tile.width, self.inputs)
         self.launcher.launch(
             product_kernel,
             (triton.cdiv(len(x), tile.rows), triton.cdiv(self.outputs, tile.width), parts),
+            TensorDescriptor.from_tensor(x, [tile.rows, block_k]) if tile.bulk else None,
+            TensorDescriptor.from_tensor(bands, [1, tile.block_n, block_k]) if tile.bulk else None,
             x,
             self.weight,
-            TensorDescriptor.from_tensor(x, [tile.rows, block_k]) if tile.bulk else None,
-            TensorDescriptor.from_tensor(self.weight, [tile.block_n, block_k]) if tile.bulk else None,
             self.scale,
             at_step(self.bias, step),
             rotation,
