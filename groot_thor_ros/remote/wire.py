@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sized
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgpack
@@ -31,11 +31,31 @@ class Encoding(Enum):
     """Arrays as .npy files: N1.6, and the first release of N1.7."""
 
 
+class Writer:
+    """Keeps its buffer, because touching fresh memory costs several times as much as copying frames into it."""
+
+    def __init__(self, encoding: Encoding = Encoding.CURRENT) -> None:
+        self._new = partial(
+            msgpack.Packer, default=_write_current if encoding is Encoding.CURRENT else _write_old, autoreset=False
+        )
+        self._packer = self._new()
+
+    def write(self, message: Any) -> memoryview:
+        """Valid until the next call, and before msgpack 1.1 only while the writer lives."""
+        try:
+            self._packer.reset()
+        except BufferError:  # ZeroMQ lets go of the last message on a thread of its own, which may be late.
+            self._packer = self._new()
+        try:
+            self._packer.pack(message)
+        except UnicodeEncodeError:
+            raise InputError("the text to be sent is not valid Unicode") from None
+        return self._packer.getbuffer()
+
+
 def pack(message: Any, encoding: Encoding = Encoding.CURRENT) -> bytes:
-    try:
-        return msgpack.packb(message, default=_write_current if encoding is Encoding.CURRENT else _write_old)
-    except UnicodeEncodeError:
-        raise InputError("the text to be sent is not valid Unicode") from None
+    writer = Writer(encoding)
+    return bytes(writer.write(message))
 
 
 def unpack(data: bytes | memoryview) -> tuple[Any, Encoding]:

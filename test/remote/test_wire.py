@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 from support.servers import READERS, current, old
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.remote.wire import Encoding, pack, unpack
+from groot_thor_ros.remote.wire import Encoding, Writer, pack, unpack
 
 WRITERS = {Encoding.CURRENT: current, Encoding.OLD: old}
 NUMBERS = arrays.arrays(
@@ -26,6 +26,12 @@ def test_arrays_cross_in_both_directions(array, encoding, transposed):
     assert found is encoding
     for each in (read, written):
         np.testing.assert_array_equal(each[0], array, strict=True)
+
+
+def test_a_writer_goes_on_while_its_last_message_is_still_held():
+    writer = Writer()
+    held = [writer.write(number) for number in range(2)]
+    assert unpack(held[-1])[0] == 1
 
 
 def test_a_numpy_scalar_is_a_number():
