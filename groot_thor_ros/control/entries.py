@@ -3,12 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.files import REQUIRED, Fields
 from groot_thor_ros.core.types import Array
 
@@ -44,22 +43,6 @@ class Entry(Fields):
         visit(self.values, "")
         return list(dict.fromkeys(found))
 
-    def only(self, *keys: str) -> None:
-        for key in self:
-            if key not in keys:
-                raise self.error(f"unknown key '{key}'; {choices(key, keys)}")
-
-    def error(self, message: str) -> InputError:
-        return InputError(f"{self.where}: {message}")
-
-    def option(self, key: str, options: Collection[str], default: Any = REQUIRED) -> str:
-        if key not in self and default is REQUIRED:
-            raise self.error(f"{key} is missing. Choices: {', '.join(options)}")
-        value = self.text(key, default)
-        if key in self and value not in options:
-            raise self.error(f"{key} cannot be '{value}'; {choices(value, options)}")
-        return value
-
     def topic(self, key: str, default: Any = REQUIRED) -> str:
         name = self.text(key, default)
         if key in self and not _TOPIC.fullmatch(name):
@@ -82,13 +65,6 @@ class Entry(Fields):
             if count > 1:
                 raise self.error(f"{key} lists '{name}' twice")
         return names
-
-    def numbers(self, key: str, count: int | None, default: Any = REQUIRED) -> tuple[float, ...]:
-        values = self.items(key, default)
-        finite = all(type(value) in (int, float) and abs(value) < 1e300 for value in values)
-        if not finite or len(values) != (count or len(values) or 1):
-            raise self.wrong(key, f"a list of {count or 'finite'} numbers")
-        return tuple(float(value) for value in values)
 
     def interval(self, key: str) -> tuple[float, float]:
         low, high = self.numbers(key, 2)

@@ -12,7 +12,7 @@ from groot_thor_ros.control.limits import CONTINUOUS, MAX_URDF_BYTES, JointLimit
 from groot_thor_ros.control.robot import GRIPPER_TYPES, TWIST_AXES, Camera, Output, PoseLayout, Robot, State
 from groot_thor_ros.control.rotations import CONVENTIONS
 from groot_thor_ros.core.errors import InputError, choices
-from groot_thor_ros.core.files import read_text, read_yaml
+from groot_thor_ros.core.files import read_text, read_yaml, user_path
 from groot_thor_ros.core.images import MAX_IMAGE_SIDE
 from groot_thor_ros.core.server import ServerSettings, is_server
 from groot_thor_ros.core.types import Size
@@ -37,7 +37,7 @@ _GRIPPER_JOINT = re.compile(r"gripper|jaw|finger|thumb|knuckle", re.IGNORECASE)
 
 
 def read_robot(path: str | Path) -> Robot:
-    path = Path(path).expanduser().absolute()
+    path = user_path(path).absolute()
     file = Entry(read_yaml(path), str(path))
     if file.integer("version") != VERSION:
         raise file.error(f"this release reads version {VERSION}, not {file.values['version']}: upgrade groot_thor_ros")
@@ -77,7 +77,7 @@ def read_robot(path: str | Path) -> Robot:
     )
     _check_clashes(robot, file)
     if urdf and not robot.needs_urdf:
-        return robot.with_urdf(read_text(path.parent / Path(urdf).expanduser(), MAX_URDF_BYTES))
+        return robot.with_urdf(read_text(path.parent / user_path(urdf), MAX_URDF_BYTES))
     return robot
 
 
@@ -86,7 +86,7 @@ def _source(file: Entry, key: str, folder: Path) -> str:
     text = file.text(key).strip()
     if not text:
         raise file.wrong(key, "a folder or a hub id")
-    given = Path(text).expanduser()
+    given = user_path(text)
     local = text.startswith(".") or len(given.parts) == 1 or (folder / given.parts[0]).exists()
     return str(folder / given) if local and not is_server(text) else text
 
@@ -94,7 +94,7 @@ def _source(file: Entry, key: str, folder: Path) -> str:
 def _server(entry: Entry, folder: Path, cameras: Mapping[str, Camera], states: Mapping[str, State]) -> ServerSettings:
     entry.only("token_file", "checkpoint", "timeout")
     return ServerSettings(
-        token_file=folder / Path(entry.text("token_file")).expanduser() if "token_file" in entry else None,
+        token_file=folder / user_path(entry.text("token_file")) if "token_file" in entry else None,
         timeout=entry.positive("timeout", ServerSettings.timeout, most=3600),
         checkpoint=_source(entry, "checkpoint", folder) if "checkpoint" in entry else None,
         sizes={key: camera.size for key, camera in cameras.items()},

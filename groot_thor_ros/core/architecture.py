@@ -9,6 +9,8 @@ from groot_thor_ros.core.files import Fields
 from groot_thor_ros.core.versions import N16
 
 MAX_DENOISING_STEPS = 100
+_MOST = 4096
+"""Of the counts that are used before any tensor's shape has confirmed them."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,11 @@ def _read_siglip(backbone: Fields) -> VisionConfig:
 
 def _read_vision(vision: Fields) -> VisionConfig:
     _require(vision, "hidden_act", "gelu_pytorch_tanh")
+    layers, deepstack = vision.integer("depth"), vision.integers("deepstack_visual_indexes")
+    if not all(0 <= index < layers for index in deepstack):
+        raise vision.wrong("deepstack_visual_indexes", f"among the {layers} blocks")
     return VisionConfig(
-        layers=vision.integer("depth"),
+        layers=layers,
         heads=vision.integer("num_heads"),
         head_size=vision.integer("hidden_size") // vision.integer("num_heads"),
         mlp_width=vision.integer("intermediate_size"),
@@ -128,7 +133,7 @@ def _read_vision(vision: Fields) -> VisionConfig:
         temporal_patch=vision.integer("temporal_patch_size"),
         merge=vision.integer("spatial_merge_size"),
         positions=vision.integer("num_position_embeddings"),
-        deepstack=vision.integers("deepstack_visual_indexes"),
+        deepstack=deepstack,
     )
 
 
@@ -138,6 +143,8 @@ def _read_language(text: Fields, kept_layers: int, eagle: bool) -> LanguageConfi
     # transformers 5 saves the base and the sections together, under a new name.
     rope = text.section("rope_parameters" if "rope_parameters" in text else "rope_scaling", {})
     _require(rope, "rope_type", "default")
+    if (sections := None if eagle else rope.integers("mrope_section")) is not None and len(sections) != 3:
+        raise rope.wrong("mrope_section", "[time, row, column]")
     return LanguageConfig(
         layers=min(kept_layers, text.integer("num_hidden_layers")),
         width=text.integer("hidden_size"),
@@ -148,7 +155,7 @@ def _read_language(text: Fields, kept_layers: int, eagle: bool) -> LanguageConfi
         vocabulary=text.integer("vocab_size"),
         epsilon=text.number("rms_norm_eps"),
         rope_theta=(rope if "rope_theta" in rope else text).number("rope_theta"),
-        rope_sections=None if eagle else rope.integers("mrope_section"),
+        rope_sections=sections,
         final_norm=eagle,
     )
 
@@ -163,6 +170,7 @@ def _read_head(config: Fields, denoising_steps: int | None) -> HeadConfig:
     if not isinstance(steps, int) or not 1 <= steps <= MAX_DENOISING_STEPS:
         raise InputError(f"denoising steps must be a whole number from 1 to {MAX_DENOISING_STEPS}, not {steps}")
     alternate = config.flag("use_alternate_vl_dit", True)
+    positions = config.integer("max_seq_len", 1024) if config.flag("add_pos_embed", True) else None
     return HeadConfig(
         refiner=_read_stack(refiner, layers=0, head_size=64),
         dit=_read_stack(dit, layers=16, head_size=48),
@@ -173,9 +181,9 @@ def _read_head(config: Fields, denoising_steps: int | None) -> HeadConfig:
         state_history=config.integer("state_history_length", 1),
         state_tokens=1,
         action_width=config.integer("max_action_dim", 132),
-        horizon=config.integer("action_horizon", 40),
+        horizon=config.integer("action_horizon", 40, most=positions or _MOST),
         embodiments=config.integer("max_num_embodiments", 32),
-        positions=config.integer("max_seq_len", 1024) if config.flag("add_pos_embed", True) else None,
+        positions=positions,
         text_period=2 * config.integer("attend_text_every_n_blocks", 2) if alternate else None,
         steps=steps,
         time_buckets=config.integer("num_timestep_buckets", 1000),
@@ -184,7 +192,7 @@ def _read_head(config: Fields, denoising_steps: int | None) -> HeadConfig:
 
 def _read_stack(stack: Fields, layers: int, head_size: int) -> Stack:
     return Stack(
-        stack.integer("num_layers", layers, least=0),
+        stack.integer("num_layers", layers, least=0, most=_MOST),
         stack.integer("num_attention_heads", 32),
         stack.integer("attention_head_dim", head_size),
     )

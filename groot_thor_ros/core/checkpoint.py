@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from groot_thor_ros.core.embodiment import Embodiment, read_embodiment
 from groot_thor_ros.core.errors import InputError, choices
@@ -43,6 +44,11 @@ class Checkpoint:
             raise InputError(f"{self.indices.where} has no entry for '{tag}'")
         return read_embodiment(tag, index, self.processor, self.statistics)
 
+    def metadata_of(self, tag: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`processor_kwargs` and the statistics, cut down to one embodiment."""
+        modalities = {tag: self.processor.values["modality_configs"][tag]}
+        return {**self.processor.values, "modality_configs": modalities}, {tag: self.statistics.values[tag]}
+
     def _tag(self, name: str | None) -> str:
         tags = {tag.lower(): tag for tag in self.tags}
         if not tags:
@@ -63,10 +69,6 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     """From a checkpoint folder, a hub id or a bundle."""
     found = locate(source)
     folder = found.folder
-    if not (folder / "config.json").is_file():
-        inside = sorted(str(path.parent) for path in folder.glob("*/config.json"))
-        hint = f"; did you mean {' or '.join(inside[-3:])}?" if inside else ""
-        raise InputError(f"{folder} is not a checkpoint: it has no config.json{hint}")
     config = Fields.from_json(folder / "config.json")
     release = version_of(config)
 

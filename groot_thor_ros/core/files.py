@@ -1,20 +1,24 @@
 """Reading users' JSON and YAML files, with errors that name the file and the field."""
 
+import io
 import json
-import math
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.errors import InputError, choices
 
 MAX_JSON_BYTES = 64 << 20
 MAX_YAML_BYTES = 256 << 10
+MAX_YAML_DEPTH = 32
 REQUIRED: Any = object()
+_LFS_POINTER = b"version https://git-lfs."
+"""How the short text begins that a clone made without Git LFS holds in place of each large file."""
 
 
 def cache_file(description: str, folder: Path | None = None) -> Path:
@@ -23,29 +27,29 @@ def cache_file(description: str, folder: Path | None = None) -> Path:
     return folder / re.sub(r"[^\w.]+", "-", description)
 
 
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` raises for a slip such as `~models/arm`; here that is a missing file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS holds a short text in place of each large file."""
-    with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    _read_start(path, len(_LFS_POINTER))
 
 
 def read_text(path: Path, max_bytes: int = MAX_JSON_BYTES) -> str:
+    if len(content := _read_start(path, max_bytes + 1)) > max_bytes:
+        raise InputError(f"{path} is larger than the limit of {max_bytes >> 10} KiB")
     try:
-        if path.stat().st_size > max_bytes:
-            raise InputError(f"{path} is larger than the limit of {max_bytes >> 10} KiB")
-        refuse_lfs_pointer(path)
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        return json.loads(text)
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
@@ -54,17 +58,48 @@ def read_json(path: Path) -> Any:
 def read_yaml(path: Path) -> Any:
     """YAML 1.2: `1e-3` is a number, `on` and `y` are text, and a repeated key is an error."""
     from ruamel.yaml import YAML
-    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+    from ruamel.yaml.constructor import SafeConstructor
+    from ruamel.yaml.error import MarkedYAMLError
 
+    class Constructor(SafeConstructor):
+        merged = 0
+
+        def flatten_mapping(self, node: Any) -> None:
+            """Each `<<` can double a map, so a few lines would fill the memory."""
+            super().flatten_mapping(node)
+            self.merged += len(node.value)
+            if self.merged > MAX_YAML_BYTES:
+                raise ValueError("its maps are merged into each other too often")
+
+    text, yaml = read_text(path, MAX_YAML_BYTES), YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = Constructor, MAX_YAML_DEPTH
     try:
-        return YAML(typ="safe", pure=True).load(read_text(path, MAX_YAML_BYTES))
+        return yaml.load(text)
     except MarkedYAMLError as error:
+        if type(error).__name__ == "MaxDepthExceededError":  # Before ruamel.yaml 0.19, a RecursionError.
+            raise InputError(f"{path} is nested too deeply") from None
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except YAMLError as error:
-        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+    except Exception as error:  # A value such as 2024-13-45 raises whatever Python's own conversion does.
+        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _read_start(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(size)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if content.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    return content
+
+
+def _is_number(value: object) -> bool:
+    """Finite as a float, which a long run of digits is not."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -97,21 +132,32 @@ class Fields:
     def text(self, key: str, default: Any = REQUIRED) -> str:
         return self._get(key, default, str, "text")
 
+    def option(self, key: str, options: Collection[str], default: Any = REQUIRED) -> str:
+        """One of these names, in any letter case. The result is spelled as in `options`."""
+        if key not in self:
+            if default is REQUIRED:
+                raise self.error(f"{key} is missing. Choices: {', '.join(options)}")
+            return default
+        given, spellings = self.text(key), {option.lower(): option for option in options}
+        if given.lower() not in spellings:
+            raise self.error(f"{key} cannot be {reprlib.repr(given)}; {choices(given, options)}")
+        return spellings[given.lower()]
+
     def flag(self, key: str, default: Any = REQUIRED) -> bool:
         return self._get(key, default, bool, "true or false")
 
     def number(self, key: str, default: Any = REQUIRED) -> float:
         value = self._get(key, default, (int, float), "a number")
-        if key in self and (isinstance(value, bool) or not math.isfinite(value)):
+        if key in self and not _is_number(value):
             raise self.wrong(key, "a finite number")
         return value
 
-    def integer(self, key: str, default: Any = REQUIRED, *, least: int = 1) -> int:
+    def integer(self, key: str, default: Any = REQUIRED, *, least: int = 1, most: int | None = None) -> int:
         value = self.number(key, default)
         if key not in self:
             return default
-        if value != int(value) or value < least:
-            raise self.wrong(key, f"a whole number of at least {least}")
+        if value != int(value) or not least <= value <= (most or value):
+            raise self.wrong(key, f"a whole number of at least {least}" + (f" and at most {most}" if most else ""))
         return int(value)
 
     def items(self, key: str, default: Any = REQUIRED) -> list[Any]:
@@ -123,19 +169,34 @@ class Fields:
             raise self.wrong(key, "a list of names")
         return tuple(values)
 
+    def numbers(self, key: str, count: int | None, default: Any = REQUIRED) -> tuple[float, ...]:
+        """So many of them or, without a `count`, at least one."""
+        values = self.items(key, default)
+        if not all(map(_is_number, values)) or len(values) != (count or len(values) or 1):
+            raise self.wrong(key, f"a list of {count or 'finite'} numbers")
+        return tuple(map(float, values))
+
     def integers(self, key: str, default: Any = REQUIRED) -> tuple[int, ...]:
         values = self.items(key, default)
-        if not all(type(value) in (int, float) and float(value).is_integer() for value in values):
+        if not all(_is_number(value) and value == int(value) for value in values):
             raise self.wrong(key, "a list of whole numbers")
         return tuple(int(value) for value in values)
 
+    def only(self, *keys: str) -> None:
+        for key in self:
+            if key not in keys:
+                raise self.error(f"unknown key '{key}'; {choices(key, keys)}")
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.where}: {message}")
+
     def wrong(self, key: str, expected: str) -> InputError:
-        return InputError(f"{self.where}: {key} must be {expected}, not {reprlib.repr(self.values.get(key))}")
+        return self.error(f"{key} must be {expected}, not {reprlib.repr(self.values.get(key))}")
 
     def _get(self, key: str, default: Any, kind: type | tuple[type, ...], expected: str) -> Any:
         if key not in self:
             if default is REQUIRED:
-                raise InputError(f"{self.where}: {key} is missing")
+                raise self.error(f"{key} is missing")
             return default
         if not isinstance(self.values[key], kind):
             raise self.wrong(key, expected)

@@ -113,8 +113,8 @@ def read_image_settings(
 
     def size(key: str) -> Size:
         sides = processor.integers(key)
-        if len(sides) != 2 or min(sides) < 1:
-            raise processor.wrong(key, "[height, width]")
+        if len(sides) != 2 or not 0 < min(sides) <= max(sides) <= MAX_IMAGE_SIDE:
+            raise processor.wrong(key, f"[height, width], each from 1 to {MAX_IMAGE_SIDE}")
         return Size(sides[1], sides[0])
 
     def setting(key: str, default: float) -> float | None:
@@ -125,8 +125,10 @@ def read_image_settings(
     if processor.flag("use_albumentations", False):
         short_side = int(setting("shortest_image_edge", 256) or size("image_target_size").height)
         fraction = setting("crop_fraction", 0.95) or size("image_crop_size").height / size("image_target_size").height
-        if not 0 < fraction <= 1:
-            raise processor.wrong("crop_fraction", "above 0 and at most 1")
+        if not 0 < short_side <= MAX_IMAGE_SIDE:
+            raise processor.wrong("shortest_image_edge", f"from 1 to {MAX_IMAGE_SIDE}")
+        if not 1 / short_side <= fraction <= 1:
+            raise processor.wrong("crop_fraction", "at most 1, and enough to keep a pixel")
     else:
         target, crop = size("image_target_size"), size("image_crop_size")
     if eagle:  # It only ever rounds.
@@ -135,6 +137,8 @@ def read_image_settings(
         areas = backbone.section("size", {})
         min_area = backbone.integer("min_pixels", None) or areas.integer("shortest_edge")
         max_area = backbone.integer("max_pixels", None) or areas.integer("longest_edge")
+    if min(std := backbone.numbers("image_std", 3)) <= 0:
+        raise backbone.wrong("image_std", "above 0")
     return ImageSettings(
         letterbox=processor.flag("letter_box_transform", False) if letterbox is None else letterbox,
         short_side=short_side,
@@ -144,7 +148,7 @@ def read_image_settings(
         token_side=token_side,
         min_area=min_area,
         max_area=max_area,
-        mean=tuple(backbone.items("image_mean")),
-        std=tuple(backbone.items("image_std")),
+        mean=backbone.numbers("image_mean", 3),
+        std=std,
         last_filter="pillow" if eagle else "bicubic",
     )

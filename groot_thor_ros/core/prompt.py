@@ -27,6 +27,16 @@ class Prompt:
     """Rows that are not padding."""
 
 
+def check_text(instruction: str) -> None:
+    """All that can be said against an instruction without a tokenizer."""
+    if not isinstance(instruction, str):
+        raise InputError(f"the instruction must be text, not {type(instruction).__name__}")
+    if (length := len(instruction)) > MAX_INSTRUCTION_CHARACTERS:
+        raise InputError(f"the instruction has {length} characters; the limit is {MAX_INSTRUCTION_CHARACTERS}")
+    if re.search("[\ud800-\udfff]", instruction):
+        raise InputError("the instruction is not valid Unicode")
+
+
 class Prompter(ABC):
     """Tokenises instructions, and lays them out with the images as training did."""
 
@@ -42,14 +52,7 @@ class Prompter(ABC):
 
     def tokenize(self, instruction: str, limit: int = MAX_INSTRUCTION_TOKENS) -> tuple[int, ...]:
         """Raises InputError for an instruction past the limits: it is never cut short."""
-        if not isinstance(instruction, str):
-            raise InputError(f"the instruction must be text, not {type(instruction).__name__}")
-        if len(instruction) > MAX_INSTRUCTION_CHARACTERS:
-            raise InputError(
-                f"the instruction has {len(instruction)} characters; the limit is {MAX_INSTRUCTION_CHARACTERS}"
-            )
-        if re.search("[\ud800-\udfff]", instruction):
-            raise InputError("the instruction is not valid Unicode")
+        check_text(instruction)
         text = re.sub(r"[^\w\s]", "", instruction.lower()) if self._formalize else instruction
         tokens = self._encode(self._template.format(text))
         if len(tokens) > limit:

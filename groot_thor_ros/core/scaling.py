@@ -27,7 +27,7 @@ class Statistics:
             listed = entry.items(field.name)
             try:
                 values[field.name] = np.array(listed, dtype=np.float64)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 raise entry.wrong(field.name, "a list of numbers") from None
             if not listed or not np.isfinite(values[field.name]).all():
                 raise entry.wrong(field.name, "a list of finite numbers")

@@ -46,15 +46,20 @@ def read_spec(
     preprocessor = Fields.from_json(folder / "preprocessor_config.json")
     token_side = architecture.vision.patch * architecture.vision.merge
     formalize = checkpoint.processor.flag("formalize_language", True)
+    prompter: Prompter
+    if eagle:
+        prompter = EaglePrompter(Vocabulary.from_merges(folder), formalize)
+    else:
+        prompter = QwenPrompter(Vocabulary.from_description(folder), formalize)
+    if prompter.prompt((), frames=1, frame_tokens=1, capacity=0).ids.max() >= architecture.language.vocabulary:
+        raise InputError(f"the tokenizer in {folder} is another model's: it has more tokens than config.json says")
     return Spec(
         checkpoint=checkpoint,
         backbone=folder,
         embodiment=robot,
         architecture=architecture,
         images=read_image_settings(checkpoint.processor, preprocessor, token_side, letterbox, eagle),
-        prompter=EaglePrompter(Vocabulary.from_merges(folder), formalize)
-        if eagle
-        else QwenPrompter(Vocabulary.from_description(folder), formalize),
+        prompter=prompter,
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import Fields, refuse_lfs_pointer
+from groot_thor_ros.core.sources import checkpoints_within
 from groot_thor_ros.model.layers import Linear, Norm
 
 Reader = Callable[[str, tuple[int, ...]], Tensor]
@@ -32,16 +33,19 @@ class Weights:
 
     def exact(self, name: str, *shape: int, row: int | slice = slice(None)) -> Tensor:
         """In float32: for vectors, and for matrices that are folded into others."""
-        return self.read(self.prefix + name, shape)[row].to(self.device, torch.float32, copy=True)
-
-    def matrix(self, name: str, *shape: int) -> Tensor:
-        return self.read(self.prefix + name, shape).to(self.device, self.storage, copy=self.storage is not None)
+        return self.read(self.prefix + name, shape)[row].to(self.device).to(torch.float32, copy=True)
 
     def linear(self, parts: Mapping[str, int], inputs: int, bias: bool = True) -> Linear:
         """One product for all the named layers, each with its number of outputs, side by side."""
-        weights = [self.matrix(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
+        weights = [self.read(f"{self.prefix}{name}.weight", (outputs, inputs)) for name, outputs in parts.items()]
         biases = torch.cat([self.exact(f"{name}.bias", n) for name, n in parts.items()]) if bias else None
-        return Linear(torch.cat(weights) if len(weights) > 1 else weights[0], biases)
+        if self.storage is None:
+            weights = [weight.to(self.device) for weight in weights]
+            return Linear(torch.cat(weights) if len(weights) > 1 else weights[0], biases)
+        joined = torch.empty(sum(parts.values()), inputs, dtype=self.storage, device=self.device)
+        for rows, weight in zip(joined.split([*parts.values()]), weights, strict=True):
+            rows.copy_(weight)
+        return Linear(joined, biases)
 
     def affine(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         """A layer's exact weight and bias."""
@@ -63,6 +67,8 @@ class Shards:
             if (folder / names[0]).exists() and names[0] not in listing.values.values():
                 raise InputError(f"{folder} holds both {names[0]} and an index of other shards: remove the stale one")
             names = sorted({listing.text(tensor) for tensor in listing})
+        elif not (folder / names[0]).exists():
+            raise InputError(_no_weights(folder))
         self.paths = [folder / name for name in names]
         files = [_open(path) for path in self.paths]
         self._files = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118
@@ -75,7 +81,25 @@ class Shards:
             raise InputError(f"{self._folder}: {name} has shape {list(tensor.shape)}; the configs say {list(shape)}")
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise InputError(f"{self._folder}: {name} is stored as {tensor.dtype}; give an unquantised checkpoint")
+        if tensor.ndim == 2 and _has_gap(tensor):
+            raise InputError(f"{self._folder}: {name} is partly blank, as after an unfinished download: fetch it again")
         return tensor
+
+
+def _has_gap(matrix: Tensor) -> bool:
+    """A million zeros in a row, going by samples. Some downloaders give a file its whole length before they fill it."""
+    if matrix.numel() < 1 << 20:
+        return False
+    filled = matrix.flatten().unfold(0, 16, 1 << 16).any(1)
+    return not filled.unfold(0, 16, 1).any(1).all()
+
+
+def _no_weights(folder: Path) -> str:
+    if any(folder.glob("model-*.safetensors")):
+        return f"{folder} has shards, but not their model.safetensors.index.json"
+    if any(folder.glob("pytorch_model*.bin")):
+        return f"{folder} has only pickled weights, which can run code and are never read: save it as safetensors"
+    return f"the weights file {folder / 'model.safetensors'} is missing{checkpoints_within(folder)}"
 
 
 def _open(path: Path) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from groot_thor_ros.core.errors import InputError, choices
-from groot_thor_ros.core.files import Fields, read_yaml
+from groot_thor_ros.core.files import Fields, read_yaml, user_path
 from groot_thor_ros.share import share_folder
 
 VERSION = 1
@@ -18,7 +18,7 @@ BUILT_IN = (*PLAIN, "fp8", "int8", "nvfp4")
 BYTES_PER_WEIGHT = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1, "nvfp4": 9 / 16, "nvfp4_awq": 9 / 16}
 FORMATS = tuple(BYTES_PER_WEIGHT)
 STAGES = ("vision", "language", "context", "dit")
-"""The first part of every layer's name. `dit` runs once for each denoising step."""
+"""The first part of every layer's name."""
 
 
 class Choice(NamedTuple):
@@ -69,32 +69,28 @@ def stage_of(layer: str) -> str:
     return layer.partition(".")[0]
 
 
+def runs_in_a_call(layer: str, denoising_steps: int) -> int:
+    return denoising_steps if stage_of(layer) == "dit" else 1
+
+
 def load_recipe(source: str | Path) -> Recipe:
     """A built-in recipe by its name, or a YAML file."""
     if (name := str(source).lower()) in BUILT_IN:
         recipe = _read(share_folder() / "config" / "recipes" / f"{name}.yaml")
         return Recipe(name, recipe.default, recipe.rules)
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_file():
         raise InputError(f"'{source}' is neither a precision nor a recipe file; {choices(name, BUILT_IN)}")
     return _read(path)
 
 
 def _read(path: Path) -> Recipe:
-    file, keys = Fields(read_yaml(path), str(path)), ("version", "name", "extends", "default", "layers")
+    file = Fields(read_yaml(path), str(path))
     if (version := file.integer("version")) != VERSION:
         raise InputError(f"{path} is a recipe of version {version}; this release reads version {VERSION}")
-    for key in file:
-        if key not in keys:
-            raise InputError(f"{path}: there is no setting '{key}'; {choices(key, keys)}")
-    base = load_recipe(_one_of(file, "extends", BUILT_IN)) if "extends" in file else None
-    default = base.default if base and "default" not in file else _one_of(file, "default", PLAIN)
+    file.only("version", "name", "extends", "default", "layers")
+    base = load_recipe(file.option("extends", BUILT_IN)) if "extends" in file else None
+    default = base.default if base and "default" not in file else file.option("default", PLAIN)
     layers = file.section("layers", {})
-    own = {str(pattern): _one_of(layers, pattern, FORMATS) for pattern in layers}
+    own = {str(pattern): layers.option(pattern, FORMATS) for pattern in layers}
     return Recipe(file.text("name", path.stem), default, (*(base.rules if base else ()), *own.items()), tuple(own))
-
-
-def _one_of(fields: Fields, key: str, valid: tuple[str, ...]) -> str:
-    if (value := fields.text(key).lower()) not in valid:
-        raise InputError(f"{fields.where}: {key} cannot be '{value}'; {choices(value, valid)}")
-    return value

@@ -20,6 +20,7 @@ COMMIT = "a" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.requests += 1
         parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         api = parts[0] == "api"
         owner, name, verb, *rest = [*parts[2:], "info"] if api else parts
@@ -59,7 +60,7 @@ def digest(content):
 @pytest.fixture
 def hub(tiny_checkpoint, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.fetched, server.gated = tmp_path / "hub", set(), None
+    server.root, server.fetched, server.gated, server.requests = tmp_path / "hub", set(), None, 0
     policy = shutil.copytree(tiny_checkpoint, server.root / "lab/policy/task")
     (policy / "backbone").rename(server.root / "lab/backbone")
     (server.root / "lab/backbone/model.safetensors").write_text("gigabytes")
@@ -93,6 +94,20 @@ def test_a_gated_backbone_names_both_ways_out(hub):
     hub.gated = "backbone"
     with pytest.raises(InputError, match=r"lab/backbone is gated.*hf auth login.*--backbone"):
         act("lab/policy/task")
+
+
+def test_a_backbone_that_was_fetched_once_needs_no_hub(hub):
+    checkpoint = hub.root / "lab/policy/task"
+    act(checkpoint)
+    hub.requests = 0
+    act(checkpoint)
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("source", ["lab/policy", "lab/policy/tasks"])
+def test_a_missing_subfolder_is_suggested(hub, source):
+    with pytest.raises(InputError, match=rf"^{source} on the hub is not a checkpoint.*mean lab/policy/task\?"):
+        open_checkpoint(source)
 
 
 def test_an_unknown_id(hub):
