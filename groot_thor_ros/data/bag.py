@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.clock import CLOCK_TOPIC, Message, on_simulated_time
 from groot_thor_ros.data.messages import UNDECODABLE, Deserializer, deserializer, header_stamp
-from groot_thor_ros.data.parts import Part, Scratch, find_parts
+from groot_thor_ros.data.parts import Part, Scratch, find_parts, missing_files
 from groot_thor_ros.data.selection import select_episodes
+from groot_thor_ros.data.storage.blocks import MAX_BLOCK_BYTES
 
 _SAME_CLOCK = 200_000_000
 """Nanoseconds by which the freshest stamps may differ from the recorder's clock."""
@@ -25,6 +26,10 @@ class Bag:
 
     def __init__(self, index: int, parts: Sequence[Part], alone: bool, wanted: Sequence[int] | None = None) -> None:
         """A bag among others is one episode. One that is `alone` may hold several, of which some are `wanted`."""
+        if parts[0].fault:
+            raise InputError(parts[0].fault)
+        self._left_out = [f"left out a file that is cut short or damaged: {part.fault}" for part in parts if part.fault]
+        self._parts = parts = [part for part in parts if not part.fault]
         self.index, self.alone, self.wanted = index, alone, wanted
         self.path = parts[0].path.parent if len(parts) > 1 else parts[0].path
         self.types = {_absolute(each.topic): each.type for part in parts for each in part.file.channels.values()}
@@ -33,7 +38,6 @@ class Bag:
         self.corrupt: Counter[str] = Counter()
         """By topic, the messages that the latest reading could not deserialise."""
         self._first_corrupt: dict[str, int] = {}
-        self._parts = parts
         self._offset = 0
         self._simulated = False
         if self.end < self.start:
@@ -52,13 +56,14 @@ class Bag:
     @property
     def notes(self) -> list[str]:
         """What was wrong with the bag, as far as it has been read."""
-        notes = []
+        notes = list(self._left_out)
         for part in self._parts:
             if part.file.cut_short:
                 reached = max(part.file.end - self.start, 0) / 1e9
                 notes.append(f"{part.path} is cut short (truncated); it was read as far as it goes, {reached:.1f} s")
             if damaged := len(part.file.damaged) - part.file.cut_short * bool(part.file.damaged):
-                notes.append(f"{part.path} has {damaged} damaged blocks, whose messages are lost")
+                limit = f"(or larger than the limit of {MAX_BLOCK_BYTES >> 20} MiB)"
+                notes.append(f"{part.path} has {damaged} damaged blocks {limit}, whose messages are lost")
         for topic, count in self.corrupt.items():
             first = (self._first_corrupt[topic] - self.start) / 1e9
             notes.append(f"{self.path}: skipped {count} corrupt messages on {topic}, the first at {first:.3f} s")
@@ -90,7 +95,7 @@ class Bag:
         """Time messages by the clock that stamps these topics: the recorder's, /clock, or one at a fixed offset."""
         stamped = (message for message in islice(self._logged(topics), 1000) if header_stamp(message.value))
         if first := next(stamped, None):
-            early = [first, *takewhile(lambda message: message.logged - first.logged < _SAME_CLOCK, stamped)]
+            early = chain([first], takewhile(lambda message: message.logged - first.logged < _SAME_CLOCK, stamped))
             offset = max(header_stamp(message.value) - message.logged for message in early)
             self._offset = offset if abs(offset) > _SAME_CLOCK else 0
             self._simulated = bool(self._offset) and self.has_messages(CLOCK_TOPIC)
@@ -114,7 +119,7 @@ class Bag:
                 for key, channel in part.file.channels.items()
                 if (topic := given.get((_absolute(channel.topic), channel.type)))
             }
-            for logged, key, data in part.file.records(part.readable(), channels) if channels else ():
+            for logged, key, data in part.records(channels) if channels else ():
                 # Split files may overlap by a few messages, which must not look like a jump of the clock.
                 last = logged if logged < last - _SAME_CLOCK else max(logged, last)
                 yield last, *channels[key], data
@@ -134,11 +139,23 @@ class Bag:
 
 @contextmanager
 def open_bags(path: Path, episodes: Sequence[int] | None = None, notes: list[str] | None = None) -> Iterator[list[Bag]]:
-    """The bags at `path`, numbered from 0 in the order of their names. Missing files go into `notes`."""
+    """The bags at `path`, numbered from 0 in the order of their names. Missing files go into `notes`.
+
+    So do the bags that cannot be read, unless they were asked for or there is no other.
+    """
     with closing(Scratch()) as scratch:
-        found = dict(enumerate(find_parts(path, scratch, [] if notes is None else notes)))
-        if len(found) == 1:
-            yield [Bag(0, found[0], alone=True, wanted=episodes)]
-        else:
-            chosen = select_episodes({index: index for index in found}, episodes, path)
-            yield [Bag(index, found[index], alone=False) for index in chosen]
+        found = dict(enumerate(find_parts(path, scratch)))
+        bags, left_out, alone = [], [], len(found) == 1
+        for index in select_episodes({index: index for index in found}, None if alone else episodes, path):
+            try:
+                bags.append(Bag(index, found[index], alone, episodes if alone else None))
+            except InputError as error:
+                if alone or episodes:
+                    raise
+                left_out.append(f"left out episode {index}: {error}")
+        if not bags:
+            raise InputError(f"{path} has no bag that can be read; {left_out[0]}")
+        if notes is not None:
+            folders = dict.fromkeys(found[bag.index][0].path.parent for bag in bags)
+            notes += [*left_out, *filter(None, map(missing_files, folders))]
+        yield bags

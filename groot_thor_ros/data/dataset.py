@@ -1,7 +1,9 @@
 """The episodes of a LeRobot data set, version 2 or 3, as observations and recorded actions."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +12,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from groot_thor_ros.control.images import decode_compressed
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import Fields, read_text, refuse_lfs_pointer
+from groot_thor_ros.core.files import REQUIRED, Fields, read_text, refuse_lfs_pointer
 from groot_thor_ros.core.types import Array, Observation, Size
 from groot_thor_ros.data.metadata import Part, read_metadata
 from groot_thor_ros.data.selection import select_episodes
 from groot_thor_ros.data.video import read_frames
+
+MAX_LISTED = 1_000_000
+"""Episodes, or tasks."""
+MAX_TABLE_BYTES = 512 << 20
+"""What a table may take in memory, beyond four times its size on disk. Images in it do not expand; numbers may."""
+_FIELD = re.compile(r"\{(\w+)(:0?\d?d)?\}")
 
 
 @dataclass(frozen=True)
@@ -95,11 +104,12 @@ class Dataset:
     def _choose(self, wanted: Sequence[int] | None) -> list[Episode]:
         meta = self.metadata.folder / "meta"
         if self.metadata.version == 2:
-            rows = list(_lines(meta / "episodes.jsonl"))
+            rows = _lines(meta / "episodes.jsonl")
         else:
-            rows = [row for path in sorted(meta.glob("episodes/*/*.parquet")) for row in _records(path)]
-        listed = {row.integer("episode_index", least=0): row for row in rows}
-        chosen = [self._episode(row) for row in select_episodes(listed, wanted, self.metadata.folder)]
+            rows = (row for path in sorted(meta.glob("episodes/*/*.parquet")) for row in _records(path))
+        chosen = [
+            self._episode(row) for row in select_episodes(_by("episode_index", rows), wanted, self.metadata.folder)
+        ]
         absent = [episode for episode in chosen if episode.missing]
         if absent and (wanted or len(absent) == len(chosen)):
             raise InputError(f"episode {absent[0].index} is not on disk: there is no {absent[0].missing}")
@@ -111,17 +121,18 @@ class Dataset:
 
     def _read_tasks(self) -> dict[int, str]:
         meta = self.metadata.folder / "meta"
-        if self.metadata.version == 2:
-            return {row.integer("task_index", least=0): row.text("task") for row in _lines(meta / "tasks.jsonl")}
-        # The text is the index of a pandas table, which is stored under one of two names.
+        rows = _lines(meta / "tasks.jsonl") if self.metadata.version == 2 else _records(meta / "tasks.parquet")
+        # In version 3 the text is the index of a pandas table, which is stored under one of two names.
         return {
-            row.integer("task_index", least=0): row.text("task" if "task" in row else "__index_level_0__")
-            for row in _records(meta / "tasks.parquet")
+            index: row.text("task" if "task" in row or "__index_level_0__" not in row else "__index_level_0__")
+            for index, row in _by("task_index", rows).items()
         }
 
     def _episode(self, row: Fields) -> Episode:
         def video(feature: str) -> tuple[Path, float]:
-            start = row.number(f"videos/{feature}/from_timestamp") if self.metadata.version == 3 else 0.0
+            start = row.number(key := f"videos/{feature}/from_timestamp", REQUIRED if self.metadata.version == 3 else 0)
+            if not 0 <= start < 1e7:
+                raise row.wrong(key, "a time in the video, in seconds")
             return self._path("video_path", row, f"videos/{feature}", video_key=feature), start
 
         videos = {key: video(camera.feature) for key, camera in self._cameras.items() if camera.is_video}
@@ -135,10 +146,11 @@ class Dataset:
             names |= {"episode_index": index, "episode_chunk": index // info.integer("chunks_size", 1000)}
         else:
             names |= {name: episode.integer(f"{group}/{name}", least=0) for name in ("chunk_index", "file_index")}
-        try:
-            return self.metadata.folder / info.text(pattern).format(**names)
-        except (LookupError, ValueError, AttributeError):
-            raise info.wrong(pattern, f"a path with no other fields than {', '.join(names)}") from None
+        # `str.format` on the whole would let the file reach into objects, and pad to any length.
+        if "{" not in _FIELD.sub("", text := info.text(pattern)):
+            with suppress(LookupError, ValueError):
+                return self.metadata.folder / _FIELD.sub(lambda field: field[0].format(**names), text)
+        raise info.wrong(pattern, f"a path with no other fields than {', '.join(names)}")
 
     def _rows(self, episode: Episode) -> pa.Table:
         if not self._loaded or self._loaded[0] != episode.table:  # In version 3, episodes share a file.
@@ -171,26 +183,45 @@ class Dataset:
         return self._tasks[int(value)]
 
 
+def _by(key: str, rows: Iterable[Fields]) -> dict[int, Fields]:
+    """A row may be repeated, but not contradicted."""
+    found: dict[int, Fields] = {}
+    for count, row in enumerate(rows):
+        if count == MAX_LISTED:
+            raise row.error(f"the list is longer than the limit of {MAX_LISTED}")
+        if found.setdefault(index := row.integer(key, least=0), row).values != row.values:
+            raise row.error(f"{key} {index} is listed twice, with different values")
+    return found
+
+
 def _lines(path: Path) -> Iterator[Fields]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             try:
-                yield Fields(json.loads(line), f"{path}, line {number}")
-            except (json.JSONDecodeError, RecursionError) as error:
+                values = json.loads(line)
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: not valid JSON: {error}") from None
+            yield Fields(values, f"{path}, line {number}")
 
 
 def _read_table(path: Path) -> pa.Table:
     refuse_lfs_pointer(path)
+    batches, size, limit = [], 0, MAX_TABLE_BYTES + 4 * path.stat().st_size
     try:
-        with pq.ParquetFile(path) as file:
-            return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")], False)
-    except (pa.ArrowException, OSError) as error:
+        with path.open("rb") as opened, pq.ParquetFile(opened) as file:
+            names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+            for batch in file.iter_batches(256, columns=names, use_threads=False):
+                batch.validate(full=True)
+                batches.append(batch)
+                if (size := size + batch.get_total_buffer_size()) > limit:
+                    raise InputError(f"{path} expands to more than its limit of {limit >> 20} MiB")
+            return pa.Table.from_batches(batches) if batches else file.schema_arrow.empty_table()
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
 def _records(path: Path) -> Iterator[Fields]:
-    return (Fields(row, str(path)) for row in _read_table(path).to_pylist())
+    return (Fields(row, str(path)) for batch in _read_table(path).to_batches() for row in batch.to_pylist())
 
 
 def _column(rows: pa.Table, name: str, where: str) -> pa.ChunkedArray:
@@ -203,12 +234,15 @@ def _values(rows: pa.Table, part: Part, width: int, where: str) -> Array:
     """float64 [rows, width]."""
     column = _column(rows, part.column, where).combine_chunks()
     try:
-        flat = column.flatten() if pa.types.is_nested(column.type) else column
-        values = flat.to_numpy(zero_copy_only=False).astype(np.float64).reshape(len(rows), -1)[:, part.span]
-    except (TypeError, ValueError, AttributeError):
+        nested = pa.types.is_nested(column.type)
+        if nested and len(pc.unique(pc.list_value_length(column))) > 1:
+            raise ValueError
+        flat = column.flatten() if nested else column
+        values = flat.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(len(rows), -1)[:, part.span]
+    except (TypeError, ValueError, pa.ArrowException):
         raise InputError(f"{where}: column '{part.column}' must hold the same count of numbers in each row") from None
     if values.shape[1] != width:
         raise InputError(f"{where} has {values.shape[1]} values by modality.json, but {width} in the policy")
-    if not (finite := np.isfinite(values).all(axis=1)).all():
+    if not (finite := (np.abs(values) <= np.finfo(np.float32).max).all(axis=1)).all():
         raise InputError(f"{where} is not finite at frame {finite.argmin()} of the episode")
     return values

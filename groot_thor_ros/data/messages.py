@@ -27,13 +27,18 @@ def ros2_types() -> Typestore:
 
 
 @cache
+def _ros1_types() -> Typestore:
+    return get_typestore(Stores.ROS1_NOETIC)
+
+
+@cache
 def deserializer(channel: Channel, ros1: bool) -> Deserializer:
-    """Raises one of `UNDECODABLE` for a corrupt message. Arrays are views of the data."""
-    store = get_typestore(Stores.ROS1_NOETIC) if ros1 else ros2_types()
+    """Raises one of `UNDECODABLE` for a corrupt message. Arrays are views of the data.
+
+    A bag's own definitions of its types are never used, because rosbags would generate and run code from them.
+    """
+    store = _ros1_types() if ros1 else ros2_types()
     try:
-        if channel.type == ACTION_CHUNK and channel.definition:  # As it was in the release that recorded it.
-            store = get_typestore(Stores.EMPTY)
-            store.register(get_types_from_msg(channel.definition, channel.type))
         layout = store.get_msgdef(channel.type)
     except (TypesysError, KeyError):
         raise InputError(f"cannot read the {channel.type} on {channel.topic}") from None

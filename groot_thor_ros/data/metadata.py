@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError, choices
-from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.files import Fields, user_path
 from groot_thor_ros.core.types import Size
 
 
@@ -94,15 +94,15 @@ def is_dataset(path: Path) -> bool:
 
 
 def read_metadata(folder: str | Path) -> Metadata:
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not (folder / "meta/info.json").is_file():
         raise InputError(f"{folder} is not a LeRobot data set: it has no meta/info.json")
     info = Fields.from_json(folder / "meta/info.json")
     major = info.text("codebase_version").removeprefix("v").partition(".")[0]
     if major not in ("2", "3"):
         raise info.wrong("codebase_version", "v2.x or v3.x")
-    if info.number("fps") <= 0:
-        raise info.wrong("fps", "above 0")
+    if not 0.1 <= info.number("fps") <= 1000:
+        raise info.wrong("fps", "from 0.1 to 1000")
     if not (folder / "meta/modality.json").is_file():
         raise InputError(f"{folder} has no meta/modality.json: copy in the one that the policy was trained with")
     return Metadata(folder, int(major), info.number("fps"), info, Fields.from_json(folder / "meta/modality.json"))

@@ -9,6 +9,7 @@ from groot_thor_ros.control.observer import Observer
 from groot_thor_ros.control.robot import Robot
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.types import Observation, Size
 from groot_thor_ros.data.metadata import is_dataset
 from groot_thor_ros.data.selection import spread
@@ -31,7 +32,7 @@ def sample_recording(
 
     A bag needs the `robot`. An `instruction` takes the place of those recorded.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     samples, notes = (_of_dataset if is_dataset(path) else _of_bags)(path, embodiment, count, robot, instruction)
     for note in notes:
         log.warning("%s", note)

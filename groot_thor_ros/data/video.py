@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import av
+from av.video.reformatter import VideoReformatter
 
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import refuse_lfs_pointer
-from groot_thor_ros.core.types import Array
+from groot_thor_ros.core.images import MAX_IMAGE_SIDE
+from groot_thor_ros.core.types import Array, Size
 
 
 def read_frames(path: Path, start: float, indices: Sequence[int]) -> Iterator[Array]:
@@ -17,14 +19,16 @@ def read_frames(path: Path, start: float, indices: Sequence[int]) -> Iterator[Ar
     index = indices[0]
     try:
         with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
-            if not container.streams.video:
-                raise InputError(f"{path} holds no video")
+            if not container.streams.video or not container.streams.video[0].codec_context:
+                raise InputError(f"{path} holds no video of a known codec")
             stream = container.streams.video[0]
+            if max(size := Size(stream.codec_context.width, stream.codec_context.height)) > MAX_IMAGE_SIDE:
+                raise InputError(f"{path} is {size}; the limit is {MAX_IMAGE_SIDE} pixels a side")
             times, keys = _survey(container, stream, start, indices[-1] + 1)
             if indices[-1] >= len(times):
                 raise InputError(f"{path} is cut short: it ends before frame {indices[-1]} of the episode")
             frames: Iterator[av.VideoFrame] = iter(())
-            reached = None
+            reached, reformatter = None, VideoReformatter()  # Setting one up takes longer than converting a frame.
             for index in indices:
                 wanted = times[index]
                 key = keys[max(bisect_right(keys, wanted) - 1, 0)]
@@ -35,7 +39,9 @@ def read_frames(path: Path, start: float, indices: Sequence[int]) -> Iterator[Ar
                 if frame is None or frame.pts != wanted or frame.is_corrupt:
                     raise InputError(f"{path}: frame {index} of the episode is corrupt")
                 reached = wanted
-                yield frame.to_ndarray(format="rgb24")
+                yield reformatter.reformat(frame, format="rgb24").to_ndarray()
+    except UnicodeDecodeError:  # Only before av 19.
+        raise InputError(f"{path} is corrupt, or has a tag that is not UTF-8 text") from None
     except av.FFmpegError as error:
         raise InputError(f"{path} is corrupt at or before frame {index} of the episode: {error.strerror}") from None
 

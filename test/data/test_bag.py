@@ -1,6 +1,8 @@
 import shutil
 import sqlite3
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from support.recordings import CAMERAS, START, bag_writer, motion, number_in, wr
 from groot_thor_ros.control.images import decode_image
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.bag import open_bags
-from groot_thor_ros.data.messages import header_stamp, ros2_types
+from groot_thor_ros.data.messages import ACTION_CHUNK, header_stamp, ros2_types
+from groot_thor_ros.data.parts import Scratch
 
 KINDS = [
     *[(storage, compression) for storage in ("mcap", "sqlite3") for compression in (None, "file", "message")],
@@ -113,6 +116,14 @@ def test_any_damage_gives_messages_or_an_input_error(small_files, where, garbage
             assert "damaged" in str(error) or "cannot read" in str(error)
 
 
+def test_a_time_beyond_64_bit_sums_is_damage(tmp_path):
+    with bag_writer(tmp_path / "bag") as bag:
+        for logged in (START, 2**63 - 2):
+            bag.write("/joint_states", logged, bag.joints(START, motion(0)))
+    seen, notes = read(tmp_path / "bag")
+    assert len(seen) == 1 and "1 damaged blocks" in notes
+
+
 def test_a_damaged_chunk_is_skipped_and_noted(tmp_path):
     file = data_file(write_bag(tmp_path / "bag", compression="storage", size=(160, 120), draw=noisy))
     whole, data = read(file)[0], bytearray(file.read_bytes())
@@ -132,10 +143,9 @@ def test_split_files_are_joined_in_numerical_order(tmp_path, storage, suffix):
         part = write_bag(tmp_path / f"{index}.bag", begin=index / 10, seconds=0.1, **options)
         data_file(part).rename(tmp_path / f"split/run_{index}{suffix}")
     (tmp_path / f"split/run_11{suffix}").touch()
-    notes = []
-    with open_bags(tmp_path / "split", notes=notes) as (bag,):
+    with open_bags(tmp_path / "split") as (bag,):
         assert [number_in(decode_image(each.value)) for each in bag.messages([CAMERAS["front"]])] == list(range(33))
-    assert "cut short" in notes[0]
+    assert "cut short" in bag.notes[0]
 
 
 def test_a_folder_of_bags_has_an_episode_for_each(tmp_path):
@@ -148,12 +158,64 @@ def test_a_folder_of_bags_has_an_episode_for_each(tmp_path):
         assert [(bag.index, bag.path.parent.name) for bag in bags] == [(1, "take_10")]
 
 
+def test_only_the_chosen_bags_are_opened_and_a_broken_one_keeps_its_number(tmp_path, monkeypatch):
+    files = [data_file(write_bag(tmp_path / f"take_{at}", seconds=0.1, compression="file")) for at in range(3)]
+    files[0].write_bytes(b"")
+    notes = []
+    with open_bags(tmp_path, notes=notes) as bags:
+        assert [bag.index for bag in bags] == [1, 2] and "left out episode 0: cannot read" in notes[0]
+    with pytest.raises(InputError, match="not an MCAP file"), open_bags(tmp_path, [0]):
+        pass
+    expanded, expand = set(), Scratch.expand
+    monkeypatch.setattr(Scratch, "expand", lambda self, path: expanded.add(path) or expand(self, path))
+    with open_bags(tmp_path, [2]):
+        assert expanded == {files[2]}
+
+
+def test_a_compressed_file_does_not_fill_the_disk(tmp_path, monkeypatch):
+    bag = write_bag(tmp_path / "bag", compression="file")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=(256 << 20) + 100_000))
+    with pytest.raises(OSError, match=r"bag\.mcap\.zstd does not fit .* set TMPDIR"):
+        read(bag)
+
+
+def test_only_so_many_blocks_may_overlap_in_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("groot_thor_ros.data.storage.blocks.MAX_HELD_BYTES", 4 << 20)
+    for name, start in (("ordered", START), ("zero", 0)):
+        with bag_writer(tmp_path / name) as bag:
+            for at in range(40):
+                bag.write("/image", START + at, bag.image(START, noisy(0, (320, 240), 0)))
+                bag.write("/joint_states", start + at, bag.joints(START, motion(0)))
+    assert len(read(tmp_path / "ordered")[0]) == 80
+    with pytest.raises(InputError, match=r"zero\.mcap: more than 4 MiB .* overlap in time"):
+        read(tmp_path / "zero")
+
+
+def test_nothing_in_a_bag_is_run(tmp_path):
+    """A view is a query, and rosbags turns a definition into Python."""
+    file = data_file(write_bag(tmp_path / "bag", storage="sqlite3", seconds=0.1))
+    with closing(sqlite3.connect(file)) as database:
+        database.executescript("ALTER TABLE topics RENAME TO kept; CREATE VIEW topics AS SELECT * FROM kept")
+    with pytest.raises(InputError, match="topics cannot be read"):
+        read(file)
+    run = Path(__file__).parents[1] / "replay/live_run_v1.mcap"
+    with AnyReader([run]) as reader, bag_writer(tmp_path / "run") as bag:
+        chunks = next(each for each in reader.connections if each.msgtype == ACTION_CHUNK)
+        lying = bag.writer.add_connection("/chunks", ACTION_CHUNK, msgdef="int8 other", rihs01=chunks.digest or "0")
+        bag.writer.write(lying, *next(reader.messages([chunks]))[1:])
+    with open_bags(tmp_path / "run") as (bag,):
+        assert next(bag.messages(["/chunks"])).value.keys == ["single_arm", "gripper"]
+
+
 def test_metadata_only_serves_to_notice_missing_files(tmp_path):
     metadata = write_bag(tmp_path / "bag", seconds=0.1) / "metadata.yaml"
     whole, _ = read(metadata)
     metadata.write_text("rosbag2_bagfile_information: {relative_file_paths: [bag.mcap, bag_1.mcap]}")
     assert read(metadata.parent) == (whole, f"{metadata.parent} lacks bag_1.mcap, which its metadata.yaml lists")
     metadata.write_bytes(bytes(100))
+    seen, notes = read(metadata.parent)
+    assert seen == whole and "would go unnoticed" in notes and "not valid YAML" in notes
+    metadata.unlink()
     assert read(metadata.parent) == (whole, "")
 
 

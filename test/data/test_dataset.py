@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -107,10 +108,9 @@ def test_cameras_of_other_names_pair_up_in_order_unless_that_would_swap_one(fold
         Dataset(folder, arm)
 
 
-def with_nan(path):
+def change_actions(path, changes):
     table = pq.read_table(path)
-    rows = table["action"].to_pylist()
-    rows[3][0] = float("nan")
+    rows = [changes.get(at, row) for at, row in enumerate(table["action"].to_pylist())]
     pq.write_table(table.drop(["action"]).append_column("action", pa.array(rows)), path)
 
 
@@ -123,24 +123,75 @@ def with_nan(path):
         (VIDEO, lambda path: write_video(path, map(picture, range(5))), "ends before frame 19"),
         (TABLE, lambda path: path.write_bytes(path.read_bytes()[:900]), "not a readable Parquet file"),
         (TABLE, lambda path: pq.write_table(pq.read_table(path).slice(3), path), "17 of episode 1's 20 frames"),
-        (TABLE, with_nan, "action 'single_arm' is not finite at frame 3"),
+        (TABLE, lambda path: change_actions(path, {3: [np.nan] * 6}), "action 'single_arm' is not finite at frame 3"),
+        (TABLE, lambda path: change_actions(path, {3: [1e200] * 6}), "not finite at frame 3"),
+        (TABLE, lambda path: change_actions(path, {3: [0] * 5, 9: [0] * 7}), "same count of numbers in each row"),
+        (VIDEO, lambda path: write_video(path, [picture(0, (8200, 16))]), "8200x16; the limit is 8192"),
         ("meta/modality.json", lambda path: path.unlink(), "no meta/modality.json"),
         ("meta/modality.json", lambda path: rewrite(path, '"gripper"', '"griper"'), "lacks 'gripper'.*griper"),
         ("meta/modality.json", lambda path: rewrite(path, '"end": 5', '"end": 4'), "4 values.*5 in the policy"),
         ("meta/info.json", lambda path: rewrite(path, "v2.0", "v1.6"), "must be v2.x or v3.x"),
-        (
-            "meta/info.json",
-            lambda path: rewrite(path, "{episode_chunk", "{chunk"),
-            "_path must be a path with no other fields",
-        ),
+        ("meta/info.json", lambda path: rewrite(path, '"fps": 30', '"fps": 1e-300'), "fps must be from 0.1 to 1000"),
+        ("meta/info.json", lambda path: rewrite(path, "{episode_chunk", "{chunk"), "path with no other fields"),
+        ("meta/info.json", lambda path: rewrite(path, "chunk:03d", "chunk.real:03d"), "path with no other fields"),
+        ("meta/info.json", lambda path: rewrite(path, ":03d", ":099999999999d"), "path with no other fields"),
+        ("meta/tasks.jsonl", lambda path: rewrite(path, ": 1,", ": 0,"), "line 2: task_index 0 is listed twice"),
         ("meta/tasks.jsonl", lambda path: rewrite(path, ": 1,", ": 5,"), "task_index is 1, which is not in"),
         ("meta/episodes.jsonl", lambda path: rewrite(path, "20}", "20"), "line 2: not valid JSON"),
+        ("meta/episodes.jsonl", lambda path: rewrite(path, "20", "9" * 5000), "line 2: not valid JSON"),
+        (VIDEO, lambda path: path.write_bytes(path.read_bytes().replace(b"avc1", b"none")), "no video of a known"),
     ],
 )
 def test_bad_files_are_named(folder, arm, name, damage, cause):
     damage(folder / name)
     with pytest.raises(InputError, match=cause):
         read_all(folder, arm)
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("MAX_LISTED", "longer than the limit"), ("MAX_TABLE_BYTES", "expands")])
+def test_lists_and_tables_have_limits(folder, arm, monkeypatch, limit, cause):
+    pq.write_table(pq.read_table(folder / TABLE).take([0] * 10_000), folder / TABLE)
+    assert len(read_all(folder, arm)) == 2
+    monkeypatch.setattr(f"groot_thor_ros.data.dataset.{limit}", 1)
+    with pytest.raises(InputError, match=cause):
+        read_all(folder, arm)
+
+
+@pytest.fixture(scope="module")
+def third_version(arm, tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("v3"), arm, version=3, lengths=(3,))
+
+
+@given(st.floats(0, 1), st.sampled_from([b"\xff", b"\xff" * 6, bytes(4)]))
+def test_any_damage_gives_observations_or_an_input_error(third_version, arm, where, garbage):
+    for file in sorted([*third_version.rglob("*.parquet"), *third_version.rglob("*front/*/*.mp4")]):
+        data = file.read_bytes()
+        at = int(where * len(data))
+        file.write_bytes(data[:at] + garbage + data[at + len(garbage) :])
+        try:
+            assert len(read_all(third_version, arm)) == 1
+        except InputError as error:
+            assert str(third_version) in str(error)
+        finally:
+            file.write_bytes(data)
+
+
+def test_a_videos_tag_in_another_encoding_is_passed_over_or_named(video, tmp_path):
+    assert b"VideoHandler" in video.read_bytes()
+    (tmp_path / "a.mp4").write_bytes(video.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    try:
+        assert number_in(next(read_frames(tmp_path / "a.mp4", 0, [7]))) == 7
+    except InputError as error:
+        assert "not UTF-8" in str(error)
+
+
+def test_metadata_saved_on_windows_reads_the_same(folder, arm):
+    [(actions, _), (_, seen)] = read_all(folder, arm)
+    for path in (folder / "meta").iterdir():
+        text = re.sub(r": (\d+)", r": \1.0", path.read_text())
+        path.write_text(f"{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    [(again, _), (_, seen_again)] = read_all(folder, arm)
+    np.testing.assert_equal([again, *map(vars, seen_again)], [actions, *map(vars, seen)])
 
 
 def test_a_corrupt_frame_is_named(video, tmp_path):

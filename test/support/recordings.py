@@ -42,14 +42,14 @@ def number_in(image):
     return sum(int(image[height // 2, (2 * bit + 1) * width // 16, 1] > 127) << bit for bit in range(8))
 
 
-def write_robot(path, checkpoint, *, size=(64, 48), scale=1, camera="", joints=JOINTS, more=""):
+def write_robot(path, checkpoint, *, size=(64, 48), scale=1, camera="", cameras=CAMERAS, joints=JOINTS, more=""):
     """A robot file for the tiny checkpoint's arm and the topics of `write_bag`."""
-    cameras = "".join(f"  {key}: {{topic: {topic}, size: {list(size)}{camera}}}\n" for key, topic in CAMERAS.items())
+    cameras = "".join(f"  {key}: {{topic: {topic}, size: {list(size)}{camera}}}\n" for key, topic in cameras.items())
     limits = "".join(f"  {joint}: {{position: [-1.9, 1.9], velocity: 2.0}}\n" for joint in joints)
     path.write_text(
         f"version: 1\npolicy: {checkpoint}\nembodiment: new_embodiment\ndataset_fps: 30\ncameras:\n{cameras}state:\n"
-        f"  single_arm: {{topic: /joint_states, joints: [{', '.join(joints[:5])}], scale: {scale}}}\n"
-        f"  gripper: {{topic: /joint_states, joints: [{joints[5]}], scale: {scale}}}\n"
+        f"  single_arm: {{topic: /joint_states, joints: [{', '.join(joints[:-1])}], scale: {scale}}}\n"
+        f"  gripper: {{topic: /joint_states, joints: [{joints[-1]}], scale: {scale}}}\n"
         f"outputs:\n  arm:\n    type: joint_trajectory\n    topic: {COMMANDS}\n    keys: [single_arm, gripper]\n"
         f"    joints: [{', '.join(joints)}]\n    mode: absolute\nlimits:\n{limits}{more}"
     )
@@ -74,9 +74,8 @@ class BagWriter:
 
     def image(self, stamp, rgb, encoding="rgb8", quality=95):
         if encoding == "jpeg":
-            data = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])[
-                1
-            ].ravel()
+            bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
+            data = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].ravel()
             return self.make("sensor_msgs/CompressedImage", self.header(stamp), "rgb8; jpeg compressed bgr8", data)
         (height, width, _), data = rgb.shape, (rgb if encoding == "rgb8" else rgb[..., ::-1]).ravel()
         return self.make("sensor_msgs/Image", self.header(stamp), height, width, encoding, 0, 3 * width, data)
@@ -127,6 +126,8 @@ def write_bag(
     size=(64, 48),
     encoding="rgb8",
     quality=95,
+    cameras=CAMERAS,
+    joints=JOINTS,
     joint_hz=100,
     instructions=None,
     commands=False,
@@ -145,19 +146,19 @@ def write_bag(
 
     said = {begin: TASKS[0]} if instructions is None else instructions
     events = [(at, INSTRUCTION) for at in said] + [(at, "/joint_states") for at in moments(joint_hz)]
-    events += [(at, topic) for topic in [*CAMERAS.values(), *[COMMANDS] * commands] for at in moments(30)]
+    events += [(at, topic) for topic in [*cameras.values(), *[COMMANDS] * commands] for at in moments(30)]
     with bag_writer(path, storage, compression) as bag:
         for at, topic in sorted(events, key=lambda event: event[0]):
             now = START + round(at * 1e9)
             if topic == INSTRUCTION:
                 message = bag.make("std_msgs/String", said[at])
             elif topic == COMMANDS:
-                ahead = {round(after * 1e9): motion(at + after + 0.1) for after in (0, 0.05, 0.1)}
-                message = bag.trajectory(now + stamp_offset, ahead)
+                ahead = {round(after * 1e9): motion(at + after + 0.1, len(joints)) for after in (0, 0.05, 0.1)}
+                message = bag.trajectory(now + stamp_offset, ahead, joints)
             elif topic == "/joint_states":
-                message = bag.joints(now + stamp_offset, motion(at))
+                message = bag.joints(now + stamp_offset, motion(at, len(joints)), joints)
             else:
-                rgb = draw(round(at * 30), size, list(CAMERAS.values()).index(topic))
+                rgb = draw(round(at * 30), size, list(cameras.values()).index(topic))
                 message = bag.image(now + stamp_offset, rgb, encoding, quality)
             if (message := edit(topic, at, message)) is not None:
                 bag.write(topic, now + 1_000_000, message)
@@ -177,7 +178,7 @@ def _encode(path, frames, fps, codec, options):
         stream = container.add_stream(name, fps, options={"preset": preset, **options})
         for at, frame in enumerate(frames):
             if not at:
-                stream.height, stream.width = frame.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
 

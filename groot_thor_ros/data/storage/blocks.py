@@ -21,6 +21,12 @@ else:
     from backports import zstd
 
 MAX_BLOCK_BYTES = 512 << 20
+MAX_HELD_BYTES = 1 << 30
+"""Of the blocks that overlap in time, and so have to be merged."""
+END_OF_TIME = 2**62
+"""The year 2116. Sums of later times would not fit 64 bits."""
+_RECORD_BYTES = 400
+"""What Python needs for a record, besides its data."""
 _RUN_BYTES = 1 << 20
 _DECOMPRESSORS = {"zstd": zstd.ZstdDecompressor, "lz4": LZ4FrameDecompressor, "bz2": bz2.BZ2Decompressor}
 
@@ -31,8 +37,6 @@ Record = tuple[int, int, bytes | memoryview]
 class Channel(NamedTuple):
     topic: str
     type: str
-    definition: str
-    """The text of the type's .msg files; empty where the bag has none."""
 
 
 class Garbled(Exception):
@@ -68,7 +72,7 @@ class BagFile(ABC):
 
     def __init__(self, path: Path) -> None:
         self.channels: dict[int, Channel] = {}
-        self.start, self.end = 2**63 - 1, 0
+        self.start, self.end = END_OF_TIME, 0
         self.cut_short = False
         self.damaged: set[int] = set()
         """The offsets of blocks that could not be read to their end."""
@@ -79,14 +83,28 @@ class BagFile(ABC):
         """In the order of time, even where the writer went topic by topic."""
         blocks = np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, 3)
         waiting: list[tuple[int, int, int, Record]] = []
+        held: list[tuple[int, int]] = []  # Each block's last time that is wanted, and its bytes.
+        room = MAX_HELD_BYTES
         with path.open("rb", buffering=0) as file:
             for index in np.argsort(blocks[:, 0], kind="stable"):
                 first, start, stop = blocks[index].tolist()
                 while waiting and waiting[0][0] < first:
                     yield heapq.heappop(waiting)[3]
+                while held and held[0][0] < first:
+                    room += heapq.heappop(held)[1]
+                last, size = -1, 0
                 for at, record in enumerate(self._salvage(file, start, stop)):
+                    size += len(record[2]) + _RECORD_BYTES
+                    if size > room:
+                        raise InputError(
+                            f"more than {MAX_HELD_BYTES >> 20} MiB of its messages lie in blocks that overlap in time: "
+                            "is one topic logged on another clock, or at time zero?"
+                        )
                     if record[1] in channels:
                         heapq.heappush(waiting, (record[0], start, at, record))
+                        last = max(last, record[0])
+                heapq.heappush(held, (last, size))
+                room -= size
         while waiting:
             yield heapq.heappop(waiting)[3]
 
@@ -100,21 +118,24 @@ class BagFile(ABC):
 
     def _salvage(self, file: BinaryIO, start: int, stop: int) -> Iterator[Record]:
         try:
-            yield from self._read(file, start, stop)
+            for record in self._read(file, start, stop):
+                if not 0 <= record[0] < END_OF_TIME:
+                    raise Garbled
+                yield record
         except UNREADABLE:
             self.damaged.add(start)
 
     def _add(self, start: int, stop: int, times: Iterable[int]) -> None:
         """Note a block, given its messages' times or only the first and last."""
-        if known := [time for time in times if time < 2**63]:
-            self._blocks.extend((min(known), start, stop))
-            self.start, self.end = min(self.start, *known), max(self.end, *known)
+        if known := array("q", (time for time in times if time < END_OF_TIME)):
+            self._blocks.extend((first := min(known), start, stop))
+            self.start, self.end = min(self.start, first), max(self.end, max(known))
 
     def _add_unindexed(self, file: BinaryIO, spans: Iterable[tuple[int, int]]) -> None:
         """Read these records to learn their times. Small neighbours become one block."""
 
         def add(start: int, stop: int) -> None:
-            self._add(start, stop, [time for time, _, _ in self._salvage(file, start, stop)])
+            self._add(start, stop, (time for time, _, _ in self._salvage(file, start, stop)))
 
         first = last = 0
         for start, stop in spans:

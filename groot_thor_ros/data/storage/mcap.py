@@ -18,7 +18,7 @@ _CHUNK_HEAD = struct.Struct("<QQQI")
 
 class McapFile(BagFile):
     def _survey(self, path: Path) -> None:
-        self._schemas: dict[int, tuple[str, str]] = {}
+        self._schemas: dict[int, str] = {}
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             check_magic(file, _MAGIC, "an MCAP file")
@@ -65,15 +65,14 @@ class McapFile(BagFile):
                 channel, time = _MESSAGE_HEAD.unpack_from(body)
                 yield time, channel, body[_MESSAGE_HEAD.size :]
             elif kind == _SCHEMA:
-                name, encoding, definition = _strings(body, 2, 3)
-                self._schemas[struct.unpack_from("<H", body)[0]] = name, definition if encoding == "ros2msg" else ""
+                [self._schemas[struct.unpack_from("<H", body)[0]]] = _strings(body, 2, 1)
             elif kind == _CHANNEL:
                 channel, schema = struct.unpack_from("<HH", body)
                 topic, encoding = _strings(body, 4, 2)
                 if encoding == "ros1":
                     raise InputError("it holds ROS 1 messages: give the original .bag, or convert it to ROS 2")
-                name, definition = self._schemas.get(schema, ("", ""))
-                self.channels[channel] = Channel(topic, name if encoding == "cdr" else f"{encoding} data", definition)
+                name = self._schemas.get(schema, "") if encoding == "cdr" else f"{encoding} data"
+                self.channels[channel] = Channel(topic, name)
 
 
 def _chunk_records(body: memoryview, whole: bool) -> memoryview:

@@ -92,7 +92,7 @@ class Ros1File(BagFile):
                 yield _time(header[b"time"]), _LENGTH.unpack(header[b"conn"])[0], body
             elif kind == _CONNECTION:
                 name = _header(body)[b"type"].decode().replace("/", "/msg/")
-                self.channels[_LENGTH.unpack(header[b"conn"])[0]] = Channel(header[b"topic"].decode(), name, "")
+                self.channels[_LENGTH.unpack(header[b"conn"])[0]] = Channel(header[b"topic"].decode(), name)
 
 
 def _header(view: memoryview) -> Header:

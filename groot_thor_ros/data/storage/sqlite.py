@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.data.storage.blocks import (
+    END_OF_TIME,
     MAX_BLOCK_BYTES,
     BagFile,
     Channel,
@@ -19,7 +20,7 @@ from groot_thor_ros.data.storage.blocks import (
 )
 
 _TEXTS = "typeof(name) = 'text' AND typeof(type) = 'text'"
-_WHOLE = "typeof(timestamp) = 'integer' AND typeof(data) = 'blob'"
+_WHOLE = f"typeof(timestamp) = 'integer' AND typeof(data) = 'blob' AND timestamp BETWEEN 0 AND {END_OF_TIME}"
 """SQLite lets a damaged row hold anything in any column."""
 _DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)  # The second where an error quotes garbled bytes.
 _TABLE_LEAF = b"\x0d"
@@ -38,7 +39,7 @@ class SqliteFile(BagFile):
             try:
                 yield from database.execute(query, tuple(channels))
             except _DAMAGE as error:
-                raise InputError(f"{path} is damaged: {error}") from None
+                raise InputError(f"it is damaged: {error}") from None
 
     def _survey(self, path: Path) -> None:
         with path.open("rb", buffering=0) as file:
@@ -55,13 +56,8 @@ class SqliteFile(BagFile):
                 self._survey_pages(path, file)
 
     def _read_channels(self, database: sqlite3.Connection) -> None:
-        topics = database.execute(f"SELECT id, name, type FROM topics WHERE {_TEXTS}").fetchall()
-        definitions = "SELECT topic_type, encoded_message_definition FROM message_definitions WHERE encoding='ros2msg'"
-        try:
-            texts = dict(database.execute(definitions))
-        except _DAMAGE:  # Before Iron, bags held no definitions.
-            texts = {}
-        self.channels = {key: Channel(name, kind, texts.get(kind, "")) for key, name, kind in topics}
+        topics = database.execute(f"SELECT id, name, type FROM topics WHERE {_TEXTS}")
+        self.channels = {key: Channel(name, kind) for key, name, kind in topics}
 
     def _survey_pages(self, path: Path, file: BinaryIO) -> None:
         """SQL reaches rows through pages that are written last, so it may find none of those that are there."""
@@ -78,7 +74,7 @@ class SqliteFile(BagFile):
         for start in range(self._page_size, path.stat().st_size - self._page_size + 1, self._page_size):
             if read_span(file, start, start + 1) == _TABLE_LEAF:
                 stop = start + self._page_size
-                self._add(start, stop, [time for time, _, _ in self._salvage(file, start, stop)])
+                self._add(start, stop, (time for time, _, _ in self._salvage(file, start, stop)))
 
     def _read(self, file: BinaryIO, start: int, stop: int) -> Iterator[Record]:
         """The rows of one leaf page that look like (id, topic_id, timestamp, data)."""
@@ -118,7 +114,11 @@ class SqliteFile(BagFile):
 def _connect(path: Path) -> sqlite3.Connection:
     """Read-only. `immutable` leaves no files behind, but would miss the messages in a write-ahead log."""
     logged = path.with_name(f"{path.name}-wal").exists()
-    return sqlite3.connect(f"{path.resolve().as_uri()}?{'mode=ro' if logged else 'immutable=1'}", uri=True)
+    database = sqlite3.connect(f"{path.resolve().as_uri()}?{'mode=ro' if logged else 'immutable=1'}", uri=True)
+    database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BLOCK_BYTES)
+    # A view in place of a table would be a query of the file's own, which need never end.
+    database.set_authorizer(lambda *access: sqlite3.SQLITE_DENY if access[4] else sqlite3.SQLITE_OK)
+    return database
 
 
 def _varints(data: memoryview, at: int, count: int) -> tuple[list[int], int]:
