@@ -3,9 +3,10 @@
 import logging
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from groot_thor_ros.bundle.manifest import is_bundle
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import BackendError, InputError, choices
@@ -31,7 +32,7 @@ def load_policy(
     denoising_steps: int | None = None,
     letterbox: bool | None = None,
     server: ServerSettings | None = None,
-) -> Policy:
+) -> BasePolicy:
     """Load a checkpoint folder, a hub id or a bundle, or connect to a server at `tcp://HOST:PORT`.
 
     `auto` is a bundle's own back end, else `cuda` on a GPU, else `torch`. A back end or precision
@@ -40,14 +41,28 @@ def load_policy(
     A bundle brings its own backbone files, and refuses settings other than those it was built with.
     So does a server, whose policy needs no torch, takes `server`, and has no `spec`, `encode` or `decode`.
     """
-    if is_server(source):
-        from groot_thor_ros.remote.policy import RemotePolicy
+    settings: dict[str, Any] = {"precision": precision, "denoising_steps": denoising_steps, "letterbox": letterbox}
+    if not is_server(source):
+        return load_local(source, embodiment=embodiment, backend=backend, backbone=backbone, **settings)
+    from groot_thor_ros.remote.policy import RemotePolicy
 
-        wishes = {"precision": precision, "denoising_steps": denoising_steps, "letterbox": letterbox}
-        wishes["backend"] = None if backend in ("auto", "remote") else backend
-        remote = RemotePolicy(str(source), embodiment, server or ServerSettings(), **wishes)
-        log.info("%s", remote.summary)
-        return cast(Policy, remote)
+    settings["backend"] = None if backend in ("auto", "remote") else backend
+    remote = RemotePolicy(str(source), embodiment, server or ServerSettings(), **settings)
+    log.info("%s", remote.summary)
+    return remote
+
+
+def load_local(
+    source: str | Path,
+    *,
+    embodiment: str | None = None,
+    backend: str = "auto",
+    precision: str | None = None,
+    backbone: str | Path | None = None,
+    denoising_steps: int | None = None,
+    letterbox: bool | None = None,
+) -> Policy:
+    """`load_policy`, for callers that need the network in this process."""
     if backend not in BACKENDS:
         raise InputError(f"there is no back end '{backend}'; {choices(backend, BACKENDS)}")
     require_torch()
@@ -58,7 +73,7 @@ def load_policy(
         policy = load_bundle(source, backend=backend, precision=precision, **settings)
     else:
         spec = read_spec(source, backbone=backbone, **settings)
-        policy = Policy(spec, _checkpoint_backend(spec, backend, precision))
+        policy = Policy(spec, _checkpoint_backend(spec, *choose_backend(backend, precision)))
     log.info(
         "GR00T %s, embodiment %s: %s back end in %s, %d denoising steps",
         policy.spec.checkpoint.version,
@@ -90,11 +105,9 @@ def require_torch() -> None:
         raise BackendError("torch is not installed, so only a policy on a server (tcp://HOST:PORT) can run here")
 
 
-def _checkpoint_backend(spec: Spec, backend: str, precision: str | None) -> Backend:
+def choose_backend(backend: str, precision: str | None) -> tuple[str, str]:
+    """The back end and precision that a checkpoint would run in here. Raises if it could not."""
     import torch
-
-    from groot_thor_ros.model.backend import EagerBackend
-    from groot_thor_ros.model.network import load_network
 
     if backend == "auto":
         backend = "cuda" if torch.cuda.is_available() else "torch"
@@ -103,6 +116,19 @@ def _checkpoint_backend(spec: Spec, backend: str, precision: str | None) -> Back
     if precision is None or precision not in offered:
         direct = f"runs a checkpoint in {' or '.join(offered)}, not {precision}" if offered else "runs only bundles"
         raise InputError(f"the {backend} back end {direct}; `groot_thor build` makes bundles in other precisions")
+    if backend == "cuda":
+        from groot_thor_ros.cuda.backend import cuda_device
+
+        cuda_device()
+    return backend, precision
+
+
+def _checkpoint_backend(spec: Spec, backend: str, precision: str) -> Backend:
+    import torch
+
+    from groot_thor_ros.model.backend import EagerBackend
+    from groot_thor_ros.model.network import load_network
+
     if backend == "cuda":
         from groot_thor_ros.cuda.backend import cuda_backend, cuda_device
 

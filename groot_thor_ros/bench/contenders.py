@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from groot_thor_ros.bundle.machine import find_gpu
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import Spec
@@ -16,6 +15,7 @@ from groot_thor_ros.model.block import Block
 from groot_thor_ros.model.inputs import CAPACITIES
 from groot_thor_ros.model.network import Network, load_network
 from groot_thor_ros.model.synthetic import RandomWeights
+from groot_thor_ros.quant.machine import find_gpu
 
 
 class Contender(NamedTuple):
@@ -72,6 +72,9 @@ def load(contender: Contender, spec: Spec, sizes: Mapping[str, Size], random: bo
 
         # Scales do not affect speed. A policy for a robot gets real ones from `build`.
         quantize(network, load_recipe("fp8"), calibrate(network, [eager.encode(eager.example(sizes))]))
+        network.cpu()  # Converting in place leaves gaps in the GPU's memory, which a loaded bundle does not have.
+        torch.cuda.empty_cache()
+        network.to(device)
     return Policy(spec, cuda_backend(network, contender.precision))
 
 

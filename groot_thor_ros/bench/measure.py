@@ -11,8 +11,10 @@ import torch
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.timing import Latency, measure_latency
 from groot_thor_ros.core.types import Request, Size
-from groot_thor_ros.cuda.capture import capture, replay_seconds
+from groot_thor_ros.cuda.capture import graph_of, replay_seconds
 from groot_thor_ros.model.backend import EagerBackend
+from groot_thor_ros.model.inputs import capacity_for
+from groot_thor_ros.quant.recipe import runs_in_a_call
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Result:
     new_instruction: float
     """The median of calls that each bring another instruction."""
     gpu: float | None
-    """One replay of the graph: copies, image steps and network."""
+    """One replay of the graphs: copies, image steps and network."""
     host: float | None
     stages: dict[str, float]
     bandwidth_gb_s: float | None
@@ -69,14 +71,15 @@ def measure(load: Callable[[], Policy], sizes: Mapping[str, Size], calls: int, i
 
 
 def _graph_stages(backend: Any, request: Request) -> tuple[float | None, dict[str, float]]:
+    setup, capacity = backend.setups[request.sizes], capacity_for(request.tokens, backend.capacities)
     with torch.cuda.stream(backend.stream):
-        call = backend.call(request)
-        stages = {"images": lambda: call.staging.upload(call.text)}
-        if hasattr(call.function, "apart"):
-            stages |= call.function.apart(stages["images"]())
+        stages = {"images": setup.frames.patches}
+        if hasattr(function := setup.functions[capacity], "apart"):
+            stages |= function.apart(setup.numbers.inputs(setup.frames.patches(), setup.instructions[capacity].text))
         for stage in stages.values():
             stage()
-        return replay_seconds(call.graph, 15), {name: replay_seconds(capture(stage)) for name, stage in stages.items()}
+        whole = median(replay_seconds(setup.first, setup.second[capacity], repeats=15))
+        return whole, {name: median(replay_seconds(graph_of(stage))) for name, stage in stages.items()}
 
 
 def _eager_stages(backend: Any, request: Request) -> tuple[float | None, dict[str, float]]:
@@ -99,4 +102,4 @@ def _weight_bytes(network: object, steps: int) -> int | None:
     if not isinstance(network, torch.nn.Module):
         return None
     matrices = ((name, tensor) for name, tensor in network.named_buffers() if name.endswith(".weight"))
-    return sum(tensor.nbytes * (steps if name.startswith("dit.") else 1) for name, tensor in matrices)
+    return sum(tensor.nbytes * runs_in_a_call(name, steps) for name, tensor in matrices)

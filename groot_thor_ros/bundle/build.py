@@ -96,11 +96,11 @@ def build(options: Options) -> Manifest:
         files += [shop.bundle / name for name in (RECIPE, CALIBRATION, FRAMES, EMBEDDINGS)]
         (shop.bundle / RECIPE).write_text(recipe.text(names))
         frames.save_observations(evidence.held_out, shop.bundle / FRAMES)
-        save_tensors({"embeddings": reference.embeddings()}, shop.bundle / EMBEDDINGS, "weights")
+        save_tensors({"embeddings": reference.network.embeddings}, shop.bundle / EMBEDDINGS, "weights")
         key = fingerprint(key, digests([shop.bundle / CALIBRATION]), capacity)
         work = Work(shop, key, reference, plan, calibration, capacity, requests[0])
         files += target.write(work)
-        manifest = _describe(options, target, work, evidence, recipe.name, weights)
+        manifest = _describe(options, target, work, evidence, recipe.name, weights, max_error)
         if options.onnx_only:
             with phase(f"simulating {recipe.name} on {len(requests)} held-out observations"):
                 manifest = replace(manifest, accuracy=gate.record(gate.judge_simulated(plan, strict)))
@@ -158,7 +158,7 @@ def _expected(shop: Workshop, key: str, reference: Reference, requests: Sequence
 
 
 def _describe(
-    options: Options, target: Target, work: Work, evidence: Evidence, precision: str, weights: str
+    options: Options, target: Target, work: Work, evidence: Evidence, precision: str, weights: str, max_error: float
 ) -> Manifest:
     """All of the manifest but what is measured."""
     spec = work.reference.spec
@@ -175,7 +175,7 @@ def _describe(
         token_capacity=work.capacity,
         denoising_steps=spec.architecture.head.steps,
         recording=evidence.recording,
-        max_error=options.max_error or DEFAULT_MAX_ERROR,
+        max_error=max_error,
         gpu=target.gpu.name if target.gpu else None,
         compute_capability=target.gpu.capability_text if target.gpu else None,
         dla=options.dla,

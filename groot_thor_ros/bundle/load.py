@@ -1,17 +1,19 @@
 """From a bundle to a back end, after checking it against its files, the caller's wishes and the machine."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from groot_thor_ros.bundle import machine
 from groot_thor_ros.bundle.manifest import EMBEDDINGS, Manifest, read_manifest
 from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import Spec, read_spec
-from groot_thor_ros.core.types import Array, Backend, Request
+from groot_thor_ros.core.types import Array, Backend, Request, Size
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.inputs import Shape
+from groot_thor_ros.quant import machine
 from groot_thor_ros.quant.apply import rebuild
 from groot_thor_ros.quant.recipe import STAGES
 from groot_thor_ros.quant.storage import load_tensors
@@ -19,7 +21,7 @@ from groot_thor_ros.trt.library import tensorrt
 from groot_thor_ros.trt.runtime import Engines
 
 
-class BundleBackend:
+class BundleBackend(Backend):
     """Refuses cameras that the bundle was not built and verified for."""
 
     def __init__(self, folder: Path, manifest: Manifest, inner: Backend) -> None:
@@ -28,11 +30,14 @@ class BundleBackend:
         self._sizes = tuple(manifest.cameras.values()) * manifest.frames_per_camera
 
     def run(self, request: Request) -> Array:
-        if (sizes := request.sizes) != self._sizes:
+        return self.run_early(request.frames, lambda: request)
+
+    def run_early(self, frames: tuple[Array, ...], encode: Callable[[], Request]) -> Array:
+        if (sizes := tuple(map(Size.of, frames))) != self._sizes:
             cameras = self.manifest.cameras
             for first in range(0, len(sizes), len(cameras)):
                 self.manifest.check_cameras(self.folder, dict(zip(cameras, sizes[first:], strict=False)))
-        return self.inner.run(request)
+        return self.inner.run_early(frames, encode)
 
     def close(self) -> None:
         self.inner.close()
@@ -48,7 +53,7 @@ def load_bundle(
     letterbox: bool | None,
 ) -> Policy:
     """A cuda bundle also loads on the torch back end, if asked to, which then simulates its formats."""
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     manifest = read_manifest(folder)
     for what, built, asked, options in (
         ("precision", manifest.precision, precision, f"--precision {precision}"),

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.files import Fields, user_path
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.quant.recipe import FORMATS, PLAIN, STAGES, Choice, Plan
 
@@ -86,7 +86,7 @@ class Manifest:
 
 def is_bundle(source: str | Path) -> bool:
     """Also a damaged one. A checkpoint that has someone else's manifest.json is none."""
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     return any((folder / name).is_file() for name in (MANIFEST, FRAMES)) and not any(folder.glob("model*.safetensors"))
 
 
@@ -94,18 +94,17 @@ def read_manifest(folder: Path) -> Manifest:
     file = Fields.from_json(folder / MANIFEST)
     if (version := file.integer("version")) != VERSION:
         raise InputError(f"{file.where} is of version {version}, and this release reads {VERSION}: update it")
-    if file.text("backend") not in KINDS:
-        raise file.wrong("backend", f"one of {', '.join(KINDS)}")
     cameras, versions, layers, files = map(file.section, ("cameras", "versions", "layers", "files"))
     if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in files):
         raise file.wrong("files", "names within the bundle")
-    texts = ("backend", "precision", "checkpoint", "weights_sha256", "statistics_sha256", "embodiment")
+    texts = ("precision", "checkpoint", "weights_sha256", "statistics_sha256", "embodiment")
     counts = ("frames_per_camera", "token_capacity", "denoising_steps", "weight_bytes_per_call")
     plain: dict[str, Any] = {key: file.text(key) for key in texts}
     plain |= {key: file.integer(key) for key in counts}
     plain |= {key: file.text(key, None) for key in ("recording", "gpu", "compute_capability")}
     return Manifest(
         **plain,
+        backend=file.option("backend", KINDS),
         cameras={key: _size(cameras, key) for key in cameras},
         letterbox=file.flag("letterbox"),
         max_error=file.number("max_error"),
@@ -143,7 +142,4 @@ def _size(cameras: Fields, key: str) -> Size:
 
 
 def _choice(layer: Fields) -> Choice:
-    for key, valid in (("format", FORMATS), ("dtype", PLAIN)):
-        if layer.text(key) not in valid:
-            raise layer.wrong(key, f"one of {', '.join(valid)}")
-    return Choice(layer.text("format"), layer.text("dtype"))
+    return Choice(layer.option("format", FORMATS), layer.option("dtype", PLAIN))

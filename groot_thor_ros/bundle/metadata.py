@@ -12,16 +12,12 @@ from groot_thor_ros.model.weights import Shards
 def write_metadata(spec: Spec, folder: Path) -> list[Path]:
     """With the build's own choices written in, so that whatever reads the bundle finds them."""
     checkpoint, tag = spec.checkpoint, spec.embodiment.tag
-    processor = checkpoint.processor.values
-    chosen = {
-        "modality_configs": {tag: processor["modality_configs"][tag]},
-        "letter_box_transform": spec.images.letterbox,
-    }
+    processor, statistics = checkpoint.metadata_of(tag)
     steps = spec.architecture.head.steps
     contents = {
         "config.json": {**checkpoint.config.values, "model_name": BACKBONE, "num_inference_timesteps": steps},
-        "processor_config.json": {"processor_kwargs": {**processor, **chosen}},
-        "statistics.json": {tag: checkpoint.statistics.values[tag]},
+        "processor_config.json": {"processor_kwargs": {**processor, "letter_box_transform": spec.images.letterbox}},
+        "statistics.json": statistics,
         "embodiment_id.json": {tag: spec.embodiment.index},
     }
     for name, content in contents.items():

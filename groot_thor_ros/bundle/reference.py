@@ -31,10 +31,6 @@ class Reference:
     def network(self) -> Network:
         return load_network(self.spec, self.device, compact=True)
 
-    def embeddings(self) -> torch.Tensor:
-        """Mapped from the checkpoint, without reading any other weights."""
-        return load_network(self.spec, "meta", compact=True).embeddings
-
     def run(self, requests: Sequence[Request]) -> Array:
         return run_all(EagerBackend(self.spec, self.network, self.device), requests)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -10,7 +11,6 @@ from pathlib import Path
 import torch
 
 from groot_thor_ros import __version__
-from groot_thor_ros.bundle import machine
 from groot_thor_ros.bundle.load import weights_file
 from groot_thor_ros.bundle.manifest import PROFILE, fingerprint
 from groot_thor_ros.bundle.options import Options
@@ -20,6 +20,7 @@ from groot_thor_ros.bundle.workshop import Workshop
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.files import cache_file
 from groot_thor_ros.core.types import Backend, Request
+from groot_thor_ros.quant import machine
 from groot_thor_ros.quant.apply import apply_plan
 from groot_thor_ros.quant.calibration import Calibration
 from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, STAGES, Plan, stage_of
@@ -118,15 +119,15 @@ class OnnxTarget(Target):
         self.versions["onnx"] = version("onnx")
 
     def write(self, work: Work) -> list[Path]:
-        self._export(work, work.shop.bundle)
+        self._export(work, work.shop.bundle, STAGES)
         graphs = [graph_file(work.shop.bundle, stage) for stage in STAGES]
         return [*graphs, *map(graph_weights_file, graphs)]
 
-    def _export(self, work: Work, folder: Path) -> None:
+    def _export(self, work: Work, folder: Path, stages: Collection[str]) -> None:
         from groot_thor_ros.trt.export import export
 
         with phase("exporting to ONNX"):
-            export(work.reference.network, work.plan, work.calibration, work.example, work.capacity, folder)
+            export(work.reference.network, work.plan, work.calibration, work.example, work.capacity, folder, stages)
 
 
 class TensorRtTarget(OnnxTarget):
@@ -149,20 +150,14 @@ class TensorRtTarget(OnnxTarget):
         keys = {stage: self._key(work, stage) for stage in STAGES}
         pending = [stage for stage in STAGES if not shop.has(stage, keys[stage], files[stage])]
         if pending:
-            self._export(work, shop.scratch)
+            self._export(work, shop.scratch, pending)
         work.reference.close()  # TensorRT wants the memory, and on a Jetson there is only one.
         for stage in STAGES:
-            graph = graph_file(shop.scratch, stage)
             if stage in pending:
-                with (
-                    phase(f"building the {stage} engine"),
-                    shop.making(stage, keys[stage], files[stage]),
-                    bar() as show,
-                ):
-                    self.builder.build(graph, files[stage], show)
+                with phase(f"building the {stage} engine"), shop.making(stage, keys[stage], files[stage]):
+                    self._build(graph_file(shop.scratch, stage), files[stage])
             else:
                 resumed(f"the {stage} engine")
-            graph_weights_file(graph).unlink(missing_ok=True)
         return list(files.values())
 
     def faults(self, work: Work, backend: Backend) -> list[str]:
@@ -188,6 +183,12 @@ class TensorRtTarget(OnnxTarget):
             return []
         (work.shop.bundle / PROFILE).write_text(json.dumps(profile(_engines(backend)), indent=1))
         return [work.shop.bundle / PROFILE]
+
+    def _build(self, graph: Path, path: Path) -> None:
+        with bar() as show:
+            engine = self.builder.build(graph, show)
+        graph_weights_file(graph).unlink()  # First, so that the disk never holds these weights twice.
+        path.write_bytes(engine)
 
     def _key(self, work: Work, stage: str) -> str:
         """A change to one stage's recipe leaves the other engines as they are."""

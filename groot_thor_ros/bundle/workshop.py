@@ -20,7 +20,7 @@ class Workshop:
     """`bundle` becomes the output; `scratch` holds all else. Both stay if the build does not finish."""
 
     def __init__(self, output: Path) -> None:
-        self.output = output.expanduser().resolve()
+        self.output = output.resolve()
         self.scratch = self.output.with_name(f".{self.output.name}.building")
         self.bundle, self._previous = self.scratch / "bundle", self.scratch / "previous"
 

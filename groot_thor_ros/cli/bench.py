@@ -69,9 +69,10 @@ def _cases(arguments: argparse.Namespace, folder: Path) -> Iterator["Case"]:
     from groot_thor_ros.bench import contenders
     from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
     from groot_thor_ros.control.robot_file import read_robot
+    from groot_thor_ros.core.files import user_path
     from groot_thor_ros.core.spec import read_spec
     from groot_thor_ros.core.types import Size
-    from groot_thor_ros.load import load_policy
+    from groot_thor_ros.load import load_local
 
     robot = read_robot(arguments.robot) if arguments.robot else None
     source, options = (robot.policy, robot.policy_options) if robot else (arguments.checkpoint, {})
@@ -83,7 +84,7 @@ def _cases(arguments: argparse.Namespace, folder: Path) -> Iterator["Case"]:
         if is_bundle(source):
             if arguments.backend or arguments.precision or arguments.size:
                 raise InputError("a bundle runs only with the back end, precision and sizes it was built for")
-            yield partial(load_policy, source, **settings), read_manifest(Path(source).expanduser()).cameras
+            yield partial(load_local, source, **settings), read_manifest(user_path(source)).cameras
             continue
         spec = read_spec(source, **settings)
         sizes = dict.fromkeys(spec.embodiment.cameras, Size(*arguments.size or (256, 256)))

@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from groot_thor_ros.bundle.options import (
@@ -20,6 +19,7 @@ from groot_thor_ros.bundle.options import (
 )
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, positive_int, print_json
 from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.files import read_json, user_path
 from groot_thor_ros.quant.recipe import BUILT_IN
 
 if TYPE_CHECKING:
@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", nargs="?", metavar="CHECKPOINT", help="a folder or a hub id")
     add("--model-path", metavar="CHECKPOINT", help="the same, as NVIDIA's scripts spell it")
-    add("--robot", type=_path, metavar="FILE", help="the robot file: gives the cameras' sizes, and reads a bag")
-    add("--output", "--output-dir", type=_path, metavar="DIR", help="the bundle to write")
-    add("--from", dest="earlier", type=_path, metavar="BUNDLE", help="build this bundle again, with its calibration")
+    add("--robot", type=user_path, metavar="FILE", help="the robot file: gives the cameras' sizes, and reads a bag")
+    add("--output", "--output-dir", type=user_path, metavar="DIR", help="the bundle to write")
+    add("--from", dest="earlier", type=user_path, metavar="BUNDLE", help="build it again, with its calibration")
     add("--backend", choices=BACKENDS, help=f"default {BACKENDS[0]}; torch only simulates the precision")
     add(
         "--precision",
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
     add = parser.add_argument_group("calibration and verification").add_argument
-    add("--calibration", "--calib-dataset-path", type=_path, metavar="RECORDING", help="a bag or a LeRobot data set")
+    add("--calibration", "--calib-dataset-path", type=user_path, metavar="RECORDING", help="a bag or LeRobot data set")
     add("--instruction", metavar="TEXT", help="for a recording that has none")
     for flags, default, purpose in (
         (("--calibration-frames", "--calib-size"), CALIBRATION_FRAMES, "observations to calibrate on"),
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--onnx-only", action="store_true", help="stop after the export, which needs no GPU")
     add("--profile", action="store_true", help="measure each layer's time, and show the precision that it got")
     add("--workspace", type=positive_int, metavar="MIB", help="the most scratch memory for a layer, in MiB")
-    add("--timing-cache", type=_path, metavar="DIR", help="default ~/.cache/groot_thor")
+    add("--timing-cache", type=user_path, metavar="DIR", help="default ~/.cache/groot_thor")
     add("--dla", type=int, nargs="?", const=0, choices=(0, 1), help="the DLA core to use, on a Jetson Orin")
 
 
@@ -124,10 +124,6 @@ def _options(arguments: argparse.Namespace) -> Options:
     return Options(**{field.name: given[field.name] for field in fields(Options) if field.name in given})
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def _share(text: str) -> float:
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -140,7 +136,6 @@ def _share(text: str) -> float:
 
 def _print_result(manifest: "Manifest", options: Options) -> None:
     from groot_thor_ros.bundle.manifest import PROFILE, describe_cameras
-    from groot_thor_ros.core.files import read_json
 
     if options.profile:
         rows = read_json(options.output / PROFILE)[:_SHOWN_KERNELS]

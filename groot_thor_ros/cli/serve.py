@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, image_size, positive_int
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.types import Size
-from groot_thor_ros.remote.access import DEFAULT_PORT, TOKEN_VARIABLE, read_token
+from groot_thor_ros.remote.access import DEFAULT_PORT, MAX_REQUEST_MIB, TOKEN_VARIABLE, read_token
 
 if TYPE_CHECKING:
     from groot_thor_ros.core.policy import Policy
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     token.add_argument("--api-token-file", "--token-file", type=Path, metavar="FILE", help="holds the token")
     add("--allow-kill", action="store_true", help="let clients stop the server")
-    add("--max-request-mib", type=positive_int, default=64, metavar="N", help="default: %(default)s")
+    add("--max-request-mib", type=positive_int, default=MAX_REQUEST_MIB, metavar="N", help="default: %(default)s")
     add("--backend", choices=["auto", "torch", "cuda", "tensorrt"], default="auto", help="default: %(default)s")
     add("--precision", help="default: the back end's own")
     add("--denoising-steps", type=positive_int, metavar="N", help="default: the checkpoint's")
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from groot_thor_ros.load import load_policy
+    from groot_thor_ros.load import load_local
     from groot_thor_ros.remote.server import Server
     from groot_thor_ros.remote.service import Service
 
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = ("embodiment", "backbone", "backend", "precision", "denoising_steps", "letterbox")
     with (
         Server(arguments.host, arguments.port, token, arguments.max_request_mib) as server,
-        load_policy(source, **{name: getattr(arguments, name) for name in names}) as policy,
+        load_local(source, **{name: getattr(arguments, name) for name in names}) as policy,
     ):
         for sizes in _camera_setups(source, policy, arguments.size):
             policy.warm_up(sizes)
@@ -93,7 +94,7 @@ def _camera_setups(source: str, policy: "Policy", given: list[list[Size]] | None
     from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
 
     if not given and is_bundle(source):
-        return [read_manifest(Path(source).expanduser()).cameras]
+        return [read_manifest(user_path(source)).cameras]
     cameras, setups = policy.embodiment.cameras, []
     for sizes in given or [[Size(256, 256)]]:
         if len(sizes) not in (1, len(cameras)):

@@ -10,6 +10,12 @@ from groot_thor_ros.core.poses import PoseFormat
 from groot_thor_ros.core.scaling import Scaling, Statistics, check_width
 from groot_thor_ros.core.types import Array
 
+_ACTION_ENUMS = {
+    "rep": ("ABSOLUTE", "RELATIVE", "DELTA"),
+    "type": ("NON_EEF", "EEF"),
+    "format": ("DEFAULT", *PoseFormat.__members__),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Key:
@@ -72,10 +78,13 @@ def read_embodiment(tag: str, index: int, processor: Fields, statistics: Fields)
         for listing in ("modality_keys", "delta_indices"):
             if not modality.items(listing):
                 raise modality.wrong(listing, "a list with at least one entry")
+    for modality in (state, action):
+        if len(keys := modality.names("modality_keys")) != len(set(keys)):
+            raise modality.wrong("modality_keys", "a list of distinct names")
     reader = _KeyReader(processor, statistics.section(tag))
     states = {name: reader.state_key(name, state) for name in state.names("modality_keys")}
     names = action.names("modality_keys")
-    configs = action.items("action_configs", [{"rep": "ABSOLUTE"}] * len(names))
+    configs = action.items("action_configs", [{}] * len(names))
     if len(configs) != len(names):
         raise action.wrong("action_configs", f"a list with one entry for each of the {len(names)} keys")
     return Embodiment(
@@ -96,6 +105,12 @@ def read_embodiment(tag: str, index: int, processor: Fields, statistics: Fields)
     )
 
 
+def action_kind(config: Fields) -> dict[str, str]:
+    """An action config's `rep`, `type` and `format` by their names. Some checkpoints save values: `xyz+rot6d`."""
+    named = {key: config.text(key, names[0]).replace("+", "_") for key, names in _ACTION_ENUMS.items()}
+    return {key: Fields(named, config.where).option(key, names) for key, names in _ACTION_ENUMS.items()}
+
+
 @dataclass(frozen=True)
 class _KeyReader:
     processor: Fields
@@ -109,13 +124,12 @@ class _KeyReader:
 
     def action_key(self, name: str, modality: Fields, config: Fields, states: dict[str, StateKey]) -> ActionKey:
         statistics = self._statistics("action", name)
-        layout = _one_of(config, "format", ["DEFAULT", *PoseFormat.__members__])
-        is_pose = _one_of(config, "type", ["NON_EEF", "EEF"]) == "EEF"
-        pose = PoseFormat[layout] if is_pose and layout != "DEFAULT" else None
+        kind = action_kind(config)
+        is_pose = kind["type"] == "EEF"
+        pose = PoseFormat.__members__.get(kind["format"]) if is_pose else None
         if pose:
             check_width(statistics, pose.width, f"action '{name}', an {pose.name} pose,")
-        relative = _one_of(config, "rep", ["ABSOLUTE", "RELATIVE", "DELTA"]) == "RELATIVE"
-        if not (relative and self.processor.flag("use_relative_action", False)):
+        if not (kind["rep"] == "RELATIVE" and self.processor.flag("use_relative_action", False)):
             return ActionKey(name, statistics, self._scaling(name, modality, statistics), None, pose)
 
         if is_pose and pose is None:
@@ -147,11 +161,3 @@ class _KeyReader:
         if self.processor.flag("use_percentiles", False) and not relative:
             return Scaling.between(statistics.q01, statistics.q99)
         return Scaling.between(statistics.min, statistics.max)
-
-
-def _one_of(config: Fields, key: str, names: list[str]) -> str:
-    """An enum saved by name or by value; the first name is the default."""
-    name = config.text(key, names[0]).upper().replace("+", "_")
-    if name not in names:
-        raise config.wrong(key, f"one of {', '.join(names)}")
-    return name

@@ -1,10 +1,10 @@
 """Observation in, actions out: encode, run a back end, decode."""
 
 from collections.abc import Mapping
-from typing import Self
 
 import numpy as np
 
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.spec import Spec
 from groot_thor_ros.core.transforms import Transforms, prefix_gain
@@ -12,8 +12,10 @@ from groot_thor_ros.core.types import Actions, Array, Backend, Observation, Pref
 from groot_thor_ros.core.versions import N17
 
 
-class Policy:
+class Policy(BasePolicy):
     """Keeps no state between calls. Use it from one thread at a time."""
+
+    backend: Backend
 
     def __init__(self, spec: Spec, backend: Backend) -> None:
         self.spec = spec
@@ -34,8 +36,15 @@ class Policy:
         prefix: Prefix | None = None,
     ) -> Actions:
         """One chunk of actions, all finite. Give `noise` or a `seed` to make the call repeatable."""
-        state = self._transforms.read_state(observation.state)
-        return self._decode(self.backend.run(self._encode(observation, state, noise, seed, prefix)), state)
+        frames, state = self._frames(observation), np.empty(0)
+
+        def encode() -> Request:
+            nonlocal state
+            state = self._transforms.read_state(observation.state)
+            return self._encode(frames, state, observation.instruction, noise, seed, prefix)
+
+        normalized = self.backend.run_early(frames, encode)
+        return self._decode(normalized, state)
 
     def encode(
         self,
@@ -46,7 +55,8 @@ class Policy:
         prefix: Prefix | None = None,
     ) -> Request:
         """The first part of `act`, for callers that compare back ends on normalised actions."""
-        return self._encode(observation, self._transforms.read_state(observation.state), noise, seed, prefix)
+        frames, state = self._frames(observation), self._transforms.read_state(observation.state)
+        return self._encode(frames, state, observation.instruction, noise, seed, prefix)
 
     def decode(self, normalized: Array, observation: Observation) -> Actions:
         """The last part of `act`."""
@@ -76,16 +86,11 @@ class Policy:
     def close(self) -> None:
         self.backend.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _encode(
         self,
-        observation: Observation,
+        frames: tuple[Array, ...],
         state: Array,
+        instruction: str,
         noise: Array | None,
         seed: int | None,
         prefix: Prefix | None,
@@ -96,8 +101,7 @@ class Policy:
             gain[: len(rows)] = prefix_gain(prefix, len(rows))
             start[: len(rows)] = 0
             start[: len(rows), : rows.shape[1]] = rows
-        tokens = self._tokenize(observation.instruction)
-        return Request(self._frames(observation), tokens, self._transforms.encode_state(state), start, gain)
+        return Request(frames, self._tokenize(instruction), self._transforms.encode_state(state), start, gain)
 
     def _decode(self, normalized: Array, state: Array) -> Actions:
         # Decoding clips, which would turn an infinity into a plausible action.

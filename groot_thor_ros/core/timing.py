@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.types import Size
 
 _OBSERVATIONS = 8
@@ -29,7 +29,7 @@ class Latency:
 
 
 def measure_latency(
-    policy: Policy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0, new_instructions: bool = False
+    policy: BasePolicy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0, new_instructions: bool = False
 ) -> Latency:
     """From numpy images to decoded actions, with other images on every call and `idle` seconds before it."""
     observations = [policy.example(sizes, seed) for seed in range(min(calls + 1, _OBSERVATIONS))]

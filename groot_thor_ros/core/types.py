@@ -1,6 +1,6 @@
 """The values that pass between the control loop, the policy and a back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -84,6 +84,10 @@ class Backend(Protocol):
 
         The first call with frames of new sizes does all the slow work for them, for any instruction.
         """
+
+    def run_early(self, frames: tuple[Array, ...], encode: Callable[[], Request]) -> Array:
+        """As `run(encode())`, but free to start on that request's frames before it calls `encode`."""
+        return self.run(encode())
 
     def close(self) -> None:
         """Free the weights and the device."""

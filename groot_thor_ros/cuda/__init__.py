@@ -1,1 +1,1 @@
-"""The cuda back end: the leaves as Triton kernels, and the whole call as one CUDA graph."""
+"""The cuda back end: the leaves as Triton kernels, and a call as two CUDA graphs."""

@@ -1,4 +1,4 @@
-"""Puts the cuda back end together: kernels for leaves, tuned tiles, one graph."""
+"""Puts the cuda back end together: kernels for leaves, tuned tiles, CUDA graphs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,22 +10,21 @@ from torch import Tensor
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.types import Backend, Size
 from groot_thor_ros.cuda.launcher import Gpu, Launcher, Site
-from groot_thor_ros.model.inputs import CAPACITIES, Inputs, Shape
+from groot_thor_ros.model.inputs import CAPACITIES, Function, Inputs, Shape
 from groot_thor_ros.model.layers import Linear
 from groot_thor_ros.model.network import Network, Stages
+from groot_thor_ros.quant.machine import find_gpu
 
 
 def cuda_device() -> torch.device:
     """The GPU, if the kernels can run on it."""
-    if not torch.cuda.is_available():
+    if (gpu := find_gpu()) is None:
         cause = "no usable GPU was found" if torch.version.cuda else f"torch {torch.__version__} is built without it"
         raise BackendError(f"this back end needs CUDA, but {cause}; the torch back end runs on the CPU")
     if find_spec("triton") is None:
         raise BackendError("this back end needs Triton: pip install triton")
-    device = torch.device("cuda", torch.cuda.current_device())
-    if (gpu := Gpu.of(device)).capability < 80:
-        raise BackendError(f"this back end needs an Ampere GPU or newer, but the {gpu.name} is sm_{gpu.capability}")
-    return device
+    gpu.require("bf16")
+    return gpu.device
 
 
 def cuda_backend(network: Network, precision: str) -> Backend:
@@ -47,7 +46,7 @@ class KernelModel:
         self.launcher = Launcher(Gpu.of(network.device))
         self.tuner = Tuner(self.launcher, precision)
         self._sites: dict[tuple[int, Size], dict[str, Site]] = {}
-        _check_formats(network, self.launcher.gpu)
+        _check_formats(network)
         fuse(network, self.launcher)
 
     def bind(self, shape: Shape) -> "TunedStages":
@@ -60,22 +59,30 @@ class KernelModel:
 
 
 @dataclass(frozen=True)
-class TunedStages:
+class TunedStages(Function):
+    """It must first be called whole: tuning needs every input."""
+
     model: KernelModel
     stages: Stages
     sites: dict[str, Site]
     """Shared by every capacity of one camera set-up."""
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        return self._settled(inputs)(inputs)
+        if not self.sites:
+            self.model.tuner.tune(self._selected(), inputs)
+        return self._selected()(inputs)
+
+    def vision(self, patches: Tensor) -> Tensor:
+        return self._selected().vision(patches)
+
+    def after_vision(self, images: Tensor, inputs: Inputs) -> Tensor:
+        return self._selected().after_vision(images, inputs)
 
     def apart(self, inputs: Inputs) -> dict[str, Callable[[], object]]:
-        return self._settled(inputs).apart(inputs)
+        return self._selected().apart(inputs)
 
-    def _settled(self, inputs: Inputs) -> Stages:
+    def _selected(self) -> Stages:
         self.model.launcher.sites = self.sites
-        if not self.sites:
-            self.model.tuner.tune(self.stages, inputs)
         return self.stages
 
 
@@ -86,10 +93,11 @@ def kernel_stages(network: Network, shape: Shape) -> Stages:
     return replace(stages, patch_rotation=patches, token_rotation=stages.token_rotation.half())
 
 
-def _check_formats(network: Network, gpu: Gpu) -> None:
+def _check_formats(network: Network) -> None:
+    gpu = find_gpu()
     for name, linear in network.linears():
         fp8 = linear.weight.dtype == torch.float8_e4m3fn
         if linear.dtype not in (torch.bfloat16, torch.float16) or not (fp8 or type(linear) is Linear):
             raise InputError(f"the cuda back end has kernels for bf16, fp16 and fp8, and {name} is none of them")
-        if fp8 and gpu.capability < 89:
-            raise BackendError(f"FP8 needs an Ada GPU or newer, but the {gpu.name} is sm_{gpu.capability}")
+        if fp8 and gpu:
+            gpu.require("fp8")

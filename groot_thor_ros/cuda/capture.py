@@ -1,29 +1,36 @@
 """Capturing and timing CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import torch
 
 
-def capture(function: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGraph:
+@contextmanager
+def capture(pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
     """On the current stream, which must not be the default one. Other threads may go on using the GPU."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool=pool, capture_error_mode="relaxed")
     try:
-        function()
+        yield graph
     finally:
         graph.capture_end()
+
+
+def graph_of(function: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGraph:
+    with capture(pool) as graph:
+        function()
     return graph
 
 
-def replay_seconds(graph: torch.cuda.CUDAGraph, repeats: int = 7) -> float:
-    """The median GPU time of a replay."""
+def replay_seconds(*graphs: torch.cuda.CUDAGraph, repeats: int = 7) -> list[float]:
+    """The GPU time of each round of replays."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for mark in marks:
-        graph.replay()
+        for graph in graphs:
+            graph.replay()
         mark.record()
     marks[-1].synchronize()
-    return median(begin.elapsed_time(end) for begin, end in pairwise(marks)) / 1e3
+    return [begin.elapsed_time(end) / 1e3 for begin, end in pairwise(marks)]

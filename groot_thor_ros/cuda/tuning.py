@@ -18,10 +18,12 @@ from triton.runtime.errors import OutOfResources
 
 from groot_thor_ros import __version__
 from groot_thor_ros.core.files import cache_file
-from groot_thor_ros.cuda.capture import capture, replay_seconds
+from groot_thor_ros.cuda.capture import graph_of, replay_seconds
 from groot_thor_ros.cuda.launcher import Launcher, Mode, Site
 from groot_thor_ros.model.inputs import Inputs
 from groot_thor_ros.model.network import Stages
+
+FINALISTS = 3
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +53,12 @@ class Tuner:
         self._compile(lambda: network(inputs), [], "")
 
     def _search(self, stage: Callable[[], object], sites: list[Site]) -> None:
-        """One decision at a time, with the others at their best so far."""
+        """One decision at a time, with the others at their best so far; then the first one's finalists again."""
         pool = torch.cuda.graph_pool_handle()
         stage()
-        holder = capture(stage, pool)  # A pool lives only as long as one of its graphs.
-        for axis in dict.fromkeys(axis for site in sites for axis in site.options):
+        holder = graph_of(stage, pool)  # A pool lives only as long as one of its graphs.
+        axes = list(dict.fromkeys(axis for site in sites for axis in site.options))
+        for axis in (*axes, axes[0]):
             deciding = [site for site in sites if len(site.options.get(axis, ())) > 1]
             self._compile(stage, deciding, axis)
             for site in deciding:
@@ -63,11 +66,14 @@ class Tuner:
                 for candidate in site.options[axis]:
                     site.choice[axis] = candidate
                     try:
-                        seconds.append(replay_seconds(capture(stage, pool)))
+                        # Another program on the GPU can only add time.
+                        seconds.append(min(replay_seconds(graph_of(stage, pool))))
                     except OutOfResources:
                         seconds.append(math.inf)
                     log.debug("%s: %s %s takes %.1f us", site.key, axis, candidate, seconds[-1] * 1e6)
-                site.choice[axis] = site.options[axis][seconds.index(min(seconds))]
+                ranked = sorted(range(len(seconds)), key=seconds.__getitem__)
+                site.options[axis] = [site.options[axis][index] for index in ranked[:FINALISTS]]
+                site.choice[axis] = site.options[axis][0]
         del holder
 
     def _compile(self, stage: Callable[[], object], sites: list[Site], axis: str) -> None:

@@ -4,31 +4,49 @@ from collections.abc import Iterator
 
 import torch
 
-from groot_thor_ros.bundle.machine import HARDWARE_FORMATS, find_gpu
+from groot_thor_ros.core.errors import BackendError
+from groot_thor_ros.cuda.backend import cuda_device
 from groot_thor_ros.doctor.check import Check, attempt
+from groot_thor_ros.quant import machine
 from groot_thor_ros.trt.library import tensorrt
 
 
 def check_gpu() -> Iterator[Check]:
-    if (gpu := find_gpu()) is None:
+    if (gpu := machine.find_gpu()) is None:
         cause = "torch finds none" if torch.version.cuda else "this torch is built without CUDA"
         yield Check("gpu", "warn", f"{cause}, so only the torch back end runs, on the CPU")
         return
-    free, total = (size / 2**30 for size in torch.cuda.mem_get_info(gpu.device))
-    yield Check(
-        "gpu",
-        "ok",
-        f"{gpu.name}, compute capability {gpu.capability_text}, CUDA {torch.version.cuda}, "
-        f"{free:.1f} of {total:.1f} GiB free; has {', '.join(filter(gpu.has, HARDWARE_FORMATS))}",
-    )
-    yield attempt("cuda back end", _triton, otherwise="warn")
-    yield attempt("tensorrt back end", lambda: f"TensorRT {tensorrt().__version__}", otherwise="warn")
+    yield (check := attempt("gpu", lambda: _describe(gpu)))
+    if check.level == "ok":
+        usable = attempt("cuda back end", lambda: str(cuda_device()), otherwise="warn")
+        # Engines need a kernel too, for the images. Without Triton, the check of the policy decides.
+        yield attempt("cuda back end", _triton) if usable.level == "ok" else usable
+        yield attempt("tensorrt back end", lambda: f"TensorRT {tensorrt().__version__}", otherwise="warn")
+
+
+def _describe(gpu: machine.Gpu) -> str:
+    name = f"{gpu.name}, compute capability {gpu.capability_text}, CUDA {torch.version.cuda}"
+    try:
+        torch.ones(1, device=gpu.device).item()
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info(gpu.device))
+    except RuntimeError as error:  # A torch that was not built for this GPU, or a GPU that is full.
+        raise BackendError(f"{name}: torch cannot use it: {str(error).splitlines()[0]}") from None
+    return f"{name}, {free:.1f} of {total:.1f} GiB free; has {', '.join(filter(gpu.has, machine.HARDWARE_FORMATS))}"
 
 
 def _triton() -> str:
-    from groot_thor_ros.cuda.backend import cuda_device
-
-    cuda_device()
     import triton
 
-    return f"Triton {triton.__version__}"
+    from groot_thor_ros.doctor.probe import run_kernel
+
+    name = f"Triton {triton.__version__}"
+    try:
+        works = run_kernel(cuda_device())
+    except Exception as error:  # Each of its compilers fails in a way of its own.
+        raise BackendError(
+            f"{name} cannot build a kernel. It needs a C compiler, Python's headers and, on Thor, "
+            f"version 3.7: {' '.join(str(error).split())[:300]}"
+        ) from None
+    if not works:
+        raise BackendError(f"{name} built a kernel that had no effect")
+    return f"{name} builds and runs a kernel"

@@ -8,13 +8,13 @@ import torch
 
 from groot_thor_ros.core.prompt import MAX_INSTRUCTION_TOKENS
 from groot_thor_ros.core.spec import Spec
-from groot_thor_ros.core.types import Array, Request, Size
+from groot_thor_ros.core.types import Array, Backend, Request, Size
 from groot_thor_ros.model.inputs import Inputs, Model, Shape, Text, capacity_for, text_inputs
 from groot_thor_ros.model.pixels import apply_steps
 from groot_thor_ros.model.vision import patchify
 
 
-class EagerBackend:
+class EagerBackend(Backend):
     """Without `capacities`, instructions are not padded."""
 
     def __init__(

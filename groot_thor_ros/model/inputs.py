@@ -1,6 +1,6 @@
 """The network's inputs as tensors of fixed shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -59,23 +59,36 @@ class Inputs(NamedTuple):
     """float32 [horizon, 1]."""
 
 
+class Function(Protocol):
+    """From inputs of one shape to the normalised action, in two halves. It never waits for the GPU."""
+
+    def vision(self, patches: Tensor) -> Tensor: ...
+
+    def after_vision(self, images: Tensor, inputs: Inputs) -> Tensor:
+        """`images` is what `vision` last gave, and `inputs.patches` is not read."""
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.after_vision(self.vision(inputs.patches), inputs)
+
+
 class Model(Protocol):
     """Whatever computes the network: `Network`, or engines built from it."""
 
     embeddings: Tensor
     """[vocabulary, width], on the host: an instruction needs only a few rows."""
 
-    def bind(self, shape: Shape) -> Callable[[Inputs], Tensor]:
-        """The function from inputs of that shape to the normalised action. It never waits for the GPU."""
+    def bind(self, shape: Shape) -> Function: ...
 
     def close(self) -> None:
         """Free the weights."""
 
 
 def text_inputs(prompt: Prompt, embeddings: Tensor) -> Text:
-    ids = torch.from_numpy(prompt.ids[prompt.order[prompt.image_rows :]])
+    ids, places = np.unique(prompt.ids[prompt.order[prompt.image_rows :]], return_inverse=True)
+    # Row by row: for more, torch wakes its thread pool, which can stall a call for milliseconds.
+    rows = np.stack([embeddings[token].float().numpy() for token in ids.tolist()])[places]
     indices = np.argsort(prompt.order), prompt.order, [prompt.length, prompt.length - prompt.image_rows]
-    return Text(embeddings[ids].float(), *(torch.from_numpy(np.asarray(x, dtype=np.int32)) for x in indices))
+    return Text(torch.from_numpy(rows), *(torch.from_numpy(np.asarray(x, dtype=np.int32)) for x in indices))
 
 
 def capacity_for(tokens: tuple[int, ...], capacities: Sequence[int]) -> int:

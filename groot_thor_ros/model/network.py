@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from groot_thor_ros.core.spec import Spec
 from groot_thor_ros.core.versions import N16
 from groot_thor_ros.model.head import Context, Denoiser, Memory
-from groot_thor_ros.model.inputs import Inputs, Shape, Text
+from groot_thor_ros.model.inputs import Function, Inputs, Shape, Text
 from groot_thor_ros.model.language import Language
 from groot_thor_ros.model.layers import Linear, Step
 from groot_thor_ros.model.vision import EagleVision, QwenVision
@@ -56,7 +56,7 @@ class Network(nn.Module):
 
 
 @dataclass(frozen=True)
-class Stages:
+class Stages(Function):
     """The network together with the constants for one shape."""
 
     network: Network
@@ -66,8 +66,8 @@ class Stages:
     patch_rotation: Tensor | None
     token_rotation: Tensor
 
-    def __call__(self, inputs: Inputs) -> Tensor:
-        features = self.language(self.vision(inputs.patches), inputs.text)
+    def after_vision(self, images: Tensor, inputs: Inputs) -> Tensor:
+        features = self.language(images, inputs.text)
         return self.sample(self.context(features, inputs.text, inputs.state), inputs)
 
     def vision(self, patches: Tensor) -> Tensor:

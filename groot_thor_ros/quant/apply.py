@@ -14,7 +14,7 @@ from groot_thor_ros.model.network import Network, empty_network
 from groot_thor_ros.quant.calibration import Calibration
 from groot_thor_ros.quant.formats import DTYPES
 from groot_thor_ros.quant.linear import QuantizedLinear, convert
-from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, PLAIN, Choice, Plan, Recipe
+from groot_thor_ros.quant.recipe import BYTES_PER_WEIGHT, PLAIN, Choice, Plan, Recipe, runs_in_a_call
 
 FP16_LIMIT = torch.finfo(torch.float16).max / 2
 """Calibrated peaks above this leave too little room for frames that calibration did not see."""
@@ -89,10 +89,10 @@ def rebuild(spec: Spec, plan: Plan, state: Mapping[str, Tensor], embeddings: Ten
 
 
 def weights_read(network: Network) -> dict[str, int]:
-    """How many weights of each product one call reads: the DiT's are read in every denoising step."""
+    """How many weights of each product one call reads."""
     steps = network.spec.architecture.head.steps
     return {
-        name: linear.in_features * linear.out_features * (steps if name.startswith("dit.") else 1)
+        name: linear.in_features * linear.out_features * runs_in_a_call(name, steps)
         for name, linear in network.linears()
     }
 

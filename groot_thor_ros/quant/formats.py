@@ -10,6 +10,7 @@ BLOCK = 16
 """NVFP4 values that share one FP8 scale."""
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_EXPONENT_BITS = 0x7F800000  # Alone, they make a float32 the power of two below its size.
 _LEAST_SCALE = 2.0**-24  # The least that fp16 holds.
 
 
@@ -31,9 +32,9 @@ def encode(format: str, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor | None
     blocks = functional.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
     block_scale = _fp8(blocks.abs().amax(2) / (FP4_MAX * scale))
     divisor = (block_scale.float() * scale)[:, :, None]
-    values = torch.where(divisor > 0, blocks / divisor, 0).clamp(-FP4_MAX, FP4_MAX).flatten(1)
-    spacing = values.abs().clamp(min=1).log2().floor().exp2() / 2
-    return (values / spacing).round() * spacing, block_scale
+    values = (blocks / torch.where(divisor > 0, divisor, torch.inf)).clamp_(-FP4_MAX, FP4_MAX).flatten(1)
+    spacing = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(min=1).div_(2)
+    return values.div_(spacing).round_().mul_(spacing), block_scale
 
 
 def decode(values: Tensor, block_scale: Tensor | None, scale: Tensor) -> Tensor:
@@ -45,7 +46,8 @@ def decode(values: Tensor, block_scale: Tensor | None, scale: Tensor) -> Tensor:
 
 def pack_fp4(values: Tensor) -> Tensor:
     """uint8 [rows, width / 2], the first of each pair in the low bits."""
-    codes = torch.bucketize(values.abs(), values.new_tensor(_FP4), out_int32=True).to(torch.uint8)
+    sizes = values.abs()
+    codes = torch.minimum(2 * sizes, sizes + 2).clamp_(max=7).to(torch.uint8)  # Their places in _FP4.
     codes |= (values < 0).to(torch.uint8) << 3
     return codes[:, 0::2] | codes[:, 1::2] << 4
 

@@ -12,7 +12,6 @@ from groot_thor_ros.quant.recipe import PLAIN, Choice
 HEADROOM = {"fp8": 1.5, "nvfp4": 1.5, "int8": 1.0}
 """Room above the calibrated peak. A floating format pays nothing for it; an integer one would."""
 _SEARCH_OUTPUTS = 512
-_CHUNK_WEIGHTS = 1 << 22
 
 
 class QuantizedLinear(Linear):
@@ -51,10 +50,14 @@ class QuantizedLinear(Linear):
         if self.smoothing is not None:
             x = x.float() * self.smoothing
         x = formats.decode(*formats.encode(self.format, x.to(self.dtype).float(), self.input_scale), self.input_scale)
-        values = formats.unpack_fp4(self.weight) if self.format == "nvfp4" else self.weight
-        weight = formats.decode(values, self.block_scale, self.weight_scale.reshape(-1, 1))
-        bias = None if self.bias is None else at_step(self.bias, step).float()
-        return functional.linear(x, weight, bias).to(self.dtype)
+        y = torch.cat([functional.linear(x, self._restored(rows)) for rows in _chunks(self.weight)], dim=1)
+        return (y if self.bias is None else y + at_step(self.bias, step)).to(self.dtype)
+
+    def _restored(self, rows: slice) -> Tensor:
+        scale = self.weight_scale.expand(self.out_features)[rows, None]
+        if self.block_scale is None:
+            return formats.decode(self.weight[rows], None, scale)
+        return formats.decode(formats.unpack_fp4(self.weight[rows]), self.block_scale[rows], scale)
 
 
 def convert(linear: Linear, choice: Choice, activity: Activity | None) -> Linear:
@@ -80,12 +83,11 @@ def _quantize(
         # Only a power of two divides alike in every run time and type. Smoothing makes up the difference.
         input_scale = input_scale.log2().floor().exp2()
         smoothing = factor = factor * (input_scale * formats.INT8_MAX / reach).clamp(max=1)
-    chunks = weight.split(max(_CHUNK_WEIGHTS // weight.shape[1], 1))  # Bounds the float32 copies.
-    row_peaks = torch.cat([(chunk / factor).abs().amax(1) for chunk in chunks])
+    row_peaks = torch.cat([(weight[rows] / factor).abs_().amax(1) for rows in _chunks(weight)])
     scale = formats.tensor_scale(format, row_peaks if format == "int8" else row_peaks.max(), dtype)
     values, block_scales = [], []
-    for chunk, row_scales in zip(chunks, scale.expand(len(weight)).split(len(chunks[0])), strict=True):
-        encoded, block_scale = formats.encode(format, chunk / factor, row_scales[:, None])
+    for rows in _chunks(weight):
+        encoded, block_scale = formats.encode(format, weight[rows] / factor, scale.expand(len(weight))[rows, None])
         values.append(encoded if block_scale is None else formats.pack_fp4(encoded))
         block_scales += [] if block_scale is None else [block_scale]
     return QuantizedLinear(
@@ -99,6 +101,12 @@ def _quantize(
         block_scale=torch.cat(block_scales) if block_scales else None,
         smoothing=smoothing,
     )
+
+
+def _chunks(weight: Tensor) -> list[slice]:
+    """Runs of rows whose float32 copies stay in a CPU's cache, or take little of a GPU's memory."""
+    count = max((1 << 18 if weight.is_cpu else 1 << 22) // weight.shape[1], 1)
+    return [slice(first, first + count) for first in range(0, len(weight), count)]
 
 
 def _best_smoothing(linear: Linear, choice: Choice, activity: Activity) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Addresses and API tokens. No message of this module repeats a token."""
+"""Addresses, API tokens and the size of a request. No message of this module repeats a token."""
 
 import ipaddress
 import os
@@ -7,11 +7,12 @@ import socket
 from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import read_text
+from groot_thor_ros.core.files import read_text, user_path
 
 DEFAULT_PORT = 5555
 TOKEN_VARIABLE = "GROOT_THOR_API_TOKEN"
 MAX_TOKEN_BYTES = 4096
+MAX_REQUEST_MIB = 64
 _ADDRESS = re.compile(r"tcp://(?:(?P<name>[\w.-]+)|\[(?P<ipv6>[\da-f:.]+)\])(?::(?P<port>\d{1,5}))?/?", re.I | re.A)
 
 
@@ -19,7 +20,7 @@ def read_token(path: Path | None = None) -> str | None:
     """From the file if one is named, else from the environment."""
     if path is None:
         return os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    token = read_text(Path(path).expanduser(), MAX_TOKEN_BYTES).strip()
+    token = read_text(user_path(path), MAX_TOKEN_BYTES).strip()
     if len(token.splitlines()) != 1 or not token.isprintable():
         raise InputError(f"{path} must hold the API token, on one line, and nothing else")
     return token

@@ -10,7 +10,7 @@ from groot_thor_ros.core.server import ServerSettings
 from groot_thor_ros.remote.access import TOKEN_VARIABLE, read_token
 from groot_thor_ros.remote.connection import Connection, Refused, Unreachable
 from groot_thor_ros.remote.description import Configs, read_configs
-from groot_thor_ros.remote.wire import Encoding
+from groot_thor_ros.remote.wire import Writer
 
 START_WAIT = 3.0
 """Seconds that a server started together with its client may take to listen."""
@@ -71,7 +71,7 @@ class Client:
         try:
             reply = connection.call("get_modality_config", None, timeout)
             configs, encodings = read_configs(Fields(reply, f"the modality configs of {self.address}"))
-            connection.encoding = next(iter(encodings), Encoding.CURRENT)
+            connection.writer = Writer(*encodings[:1])
             # NVIDIA's server marks one encoding, and would log a traceback for an endpoint that it lacks.
             return Identity(configs, self._describe(timeout) if len(encodings) > 1 else {})
         except BaseException as error:

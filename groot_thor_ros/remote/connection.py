@@ -9,12 +9,14 @@ from zmq.utils.monitor import recv_monitor_message
 
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.remote.access import resolve, split_address
-from groot_thor_ros.remote.wire import Encoding, pack, unpack
+from groot_thor_ros.remote.wire import Writer, unpack
 
 MAX_REPLY_BYTES = 16 << 20
 SILENCE_MS = 3000
 """ZeroMQ answers heartbeats on a thread of its own, so a busy server still does. A pulled cable does not."""
 _WAKE_MS = 20
+_COPIED_BYTES = 1 << 20
+"""A smaller request is quicker to copy than to lend to ZeroMQ."""
 
 
 class Refused(BackendError):
@@ -33,7 +35,7 @@ class Connection:
     """ZeroMQ may not reconnect by itself: the caller has to know, as another policy may be listening by then."""
 
     def __init__(self, address: str, token: str | None) -> None:
-        self.address, self.encoding = address, Encoding.CURRENT
+        self.address, self.writer = address, Writer()
         self.abandoned = False
         """Any thread may set this, to end the wait of the call in progress."""
         self._host, self._port = split_address(address)
@@ -53,6 +55,7 @@ class Connection:
         self._socket = socket = self._context.socket(zmq.REQ)
         socket.ipv6 = "[" in endpoint
         socket.linger, socket.reconnect_ivl, socket.maxmsgsize = 0, -1, MAX_REPLY_BYTES
+        socket.copy_threshold = _COPIED_BYTES
         socket.heartbeat_ivl = SILENCE_MS // 4
         socket.heartbeat_timeout = socket.connect_timeout = socket.handshake_ivl = SILENCE_MS
         self._losses = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
@@ -64,7 +67,7 @@ class Connection:
 
     def call(self, endpoint: str, data: dict[str, Any] | None, timeout: float) -> Any:
         """Any failure but `Refused` closes the connection, so that a late answer can never pass for a later one."""
-        request = pack({"endpoint": endpoint, **({"data": data} if data else {}), **self._credentials}, self.encoding)
+        request = self.writer.write({"endpoint": endpoint, **({"data": data} if data else {}), **self._credentials})
         try:
             reply = unpack(self._exchange(request, timeout))[0]
         except BaseException as error:
@@ -82,10 +85,10 @@ class Connection:
             self._socket.disable_monitor()
             context.destroy(linger=0)
 
-    def _exchange(self, request: bytes, timeout: float) -> bytes:
+    def _exchange(self, request: memoryview, timeout: float) -> bytes:
         deadline = time.monotonic() + timeout
         with suppress(zmq.Again):  # The connection has gone already, as the wait will find.
-            self._socket.send(request, zmq.DONTWAIT)
+            self._socket.send(request, zmq.DONTWAIT, copy=False)
         while self._socket not in (ready := dict(self._poller.poll(_WAKE_MS))):
             if ready and recv_monitor_message(self._losses)["event"] == zmq.EVENT_CLOSED:
                 raise Unreachable(f"cannot connect to {self.address}: is the server running, and listening there?")

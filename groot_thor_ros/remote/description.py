@@ -2,26 +2,22 @@
 
 import json
 from collections.abc import Mapping
-from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from groot_thor_ros.core.checkpoint import Checkpoint
-from groot_thor_ros.core.embodiment import ActionKey, Embodiment, StateKey, read_embodiment
+from groot_thor_ros.core.embodiment import ActionKey, Embodiment, StateKey, action_kind, read_embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.poses import PoseFormat
 from groot_thor_ros.core.scaling import Scaling, Statistics
 from groot_thor_ros.remote.wire import Encoding
 
-if TYPE_CHECKING:
-    from groot_thor_ros.core.policy import Policy
-
 VERSION = 1
 """Of the answer to `describe`. Fields may be added without raising it."""
 MODALITIES = ("video", "state", "action", "language")
-_ENUMS = {"rep": "ABSOLUTE", "type": "NON_EEF", "format": "DEFAULT"}
 
 Configs = dict[str, dict[str, Any]]
 """By modality: the five fields of NVIDIA's ModalityConfig."""
@@ -43,10 +39,10 @@ def read_configs(reply: Fields) -> tuple[Configs, list[Encoding]]:
     return configs, [each for each in Encoding if each.value in reply.section("video")]
 
 
-def describe(policy: "Policy") -> dict[str, Any]:
+def describe(policy: Policy) -> dict[str, Any]:
     """All that NVIDIA's protocol leaves out. The two files are JSON text, cut down to the one embodiment."""
     spec, tag = policy.spec, policy.embodiment.tag
-    processor = {**spec.checkpoint.processor.values, "modality_configs": {tag: configs_of(spec.checkpoint, tag)}}
+    processor, statistics = spec.checkpoint.metadata_of(tag)
     return {
         "version": VERSION,
         "model": spec.checkpoint.version,
@@ -57,9 +53,10 @@ def describe(policy: "Policy") -> dict[str, Any]:
         "precision": policy.backend.precision,
         "denoising_steps": spec.architecture.head.steps,
         "letterbox": spec.images.letterbox,
+        "noise_shape": list(policy.noise_shape),
         "supports_prefix": policy.supports_prefix,
         "processor_kwargs": json.dumps(processor),
-        "statistics": json.dumps({tag: spec.checkpoint.statistics.values[tag]}),
+        "statistics": json.dumps(statistics),
     }
 
 
@@ -70,8 +67,8 @@ def described_embodiment(description: Fields) -> Embodiment:
     def file(name: str) -> Fields:
         try:
             return Fields(json.loads(description.text(name)), f"{description.where}: {name}")
-        except (json.JSONDecodeError, RecursionError):
-            raise description.wrong(name, "JSON") from None
+        except (ValueError, RecursionError):
+            raise description.wrong(name, "a JSON map") from None
 
     tag, index = description.text("embodiment"), description.integer("embodiment_id", least=0)
     return read_embodiment(tag, index, file("processor_kwargs"), file("statistics"))
@@ -84,8 +81,9 @@ def outlined_embodiment(
     video, state, action, language = (configs[name] for name in MODALITIES)
     states = {name: StateKey(name, *_unknown(state_widths.get(name, 0)), False) for name in state["modality_keys"]}
     actions = {}
-    for name, config in zip(action["modality_keys"], action["action_configs"] or repeat(_ENUMS), strict=False):
-        reference = config.get("state_key") or name
+    for at, name in enumerate(action["modality_keys"]):
+        config = action["action_configs"][at] if action["action_configs"] else _action_config(Fields({}, name))
+        reference = config["state_key"] or name
         reference = reference if config["rep"] == "RELATIVE" and reference in states else None
         pose = PoseFormat.__members__.get(config["format"]) if config["type"] == "EEF" else None
         actions[name] = ActionKey(name, *_unknown(action_widths.get(name, 0)), reference, pose)
@@ -111,15 +109,14 @@ def _unknown(width: int) -> tuple[Statistics, Scaling]:
     return Statistics(low, high, np.zeros(width), high, low, high), Scaling.standard(np.zeros(width), np.ones(width))
 
 
+def _action_config(config: Fields) -> dict[str, Any]:
+    return {**action_kind(config), "state_key": config.text("state_key", None)}
+
+
 def _config(modality: Fields) -> dict[str, Any]:
     """Exactly the fields, and the spelling of enums, that NVIDIA's clients pass to their constructors."""
-
-    def action(config: Fields) -> dict[str, Any]:
-        enums = {key: config.text(key, default).upper().replace("+", "_") for key, default in _ENUMS.items()}
-        return {**enums, "state_key": config.text("state_key", None)}
-
     keys, offsets = modality.names("modality_keys"), modality.integers("delta_indices")
-    actions = [action(Fields(each, modality.where)) for each in modality.items("action_configs", [])]
+    actions = [_action_config(Fields(each, modality.where)) for each in modality.items("action_configs", [])]
     if not keys or not offsets or len(actions) not in (0, len(keys)):
         raise InputError(f"{modality.where} needs keys, offsets, and either no action config or one for each key")
     return {

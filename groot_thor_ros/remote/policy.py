@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.files import Fields
-from groot_thor_ros.core.prompt import MAX_INSTRUCTION_CHARACTERS
+from groot_thor_ros.core.prompt import check_text
 from groot_thor_ros.core.server import ServerSettings
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix, Size
 from groot_thor_ros.remote.client import BUSY_WAIT, Client
@@ -26,13 +27,13 @@ from groot_thor_ros.remote.service import FAILED
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RemoteBackend:
     name: str
     precision: str
 
 
-class RemotePolicy:
+class RemotePolicy(BasePolicy):
     """Like `Policy`, without the parts that reach into the network: `spec`, `encode` and `decode`.
 
     `wishes` are the settings of `load_policy` that a server has fixed. They are checked, and change nothing.
@@ -50,6 +51,7 @@ class RemotePolicy:
             stack.callback(self.close)
             self.backend = RemoteBackend("remote", description.text("precision", "unknown precision"))
             self.supports_prefix = description.flag("supports_prefix", False)
+            self.noise_shape = description.integers("noise_shape", ())
             self._check_wishes(wishes)
             if self._ours:
                 self.embodiment = described_embodiment(description)
@@ -91,9 +93,8 @@ class RemotePolicy:
         self._client.abandon()
 
     def check_instruction(self, instruction: str) -> None:
-        """Only its length in characters. The server counts its tokens, at the first `act`."""
-        if len(instruction) > MAX_INSTRUCTION_CHARACTERS:
-            raise InputError(f"the instruction is longer than the limit of {MAX_INSTRUCTION_CHARACTERS} characters")
+        """Its tokens are counted by the server, at the first `act`."""
+        check_text(instruction)
 
     def warm_up(self, sizes: Mapping[str, Size]) -> None:
         self._ask(self.example(sizes), None, max(BUSY_WAIT, self.timeout))
@@ -112,12 +113,6 @@ class RemotePolicy:
 
     def close(self) -> None:
         self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _ask(self, observation: Observation, options: dict[str, Any] | None, timeout: float) -> Actions:
         try:

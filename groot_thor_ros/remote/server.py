@@ -5,10 +5,9 @@ from typing import Self
 import zmq
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.remote.access import listening_endpoint
+from groot_thor_ros.remote.access import MAX_REQUEST_MIB, listening_endpoint
 from groot_thor_ros.remote.service import Service
 
-MAX_REQUEST_MIB = 64
 DROP_FACTOR = 16
 """ZeroMQ reads a request whole before we see it. One of this many times the limit only loses its connection."""
 
@@ -18,6 +17,8 @@ class Server:
 
     def __init__(self, host: str, port: int, token: str | None, max_request_mib: int = MAX_REQUEST_MIB) -> None:
         endpoint = listening_endpoint(host, port, token)
+        if max_request_mib > 4096:
+            raise InputError(f"--max-request-mib may be at most 4096, not {max_request_mib}")
         self._limit = max_request_mib << 20
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.REP)

@@ -28,10 +28,8 @@ class Service:
         self.stopping = False
         self._policy, self._token, self._allow_kill = policy, token, allow_kill
         self._quiet_until, self._unlogged = 0.0, 0
-        description, configs = (
-            describe(policy),
-            write_configs(configs_of(policy.spec.checkpoint, policy.embodiment.tag)),
-        )
+        description = describe(policy)
+        configs = write_configs(configs_of(policy.spec.checkpoint, policy.embodiment.tag))
         self._endpoints: dict[str, Callable[[Fields], Any]] = {
             "ping": lambda data: {"status": "ok", "message": "Server is running"},
             "get_action": self._get_action,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.errors import BackendError, InputError
-from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix
 from groot_thor_ros.replay.output_bag import OutputBag
 from groot_thor_ros.replay.results import CURVES, Episode, Results
@@ -53,7 +53,7 @@ class Evaluation:
     """`horizon` steps of each chunk are scored against the demonstrator's."""
 
     def __init__(
-        self, results: Results, policy: Policy, other: Policy | None, horizon: int, output: OutputBag | None
+        self, results: Results, policy: BasePolicy, other: BasePolicy | None, horizon: int, output: OutputBag | None
     ) -> None:
         if other:
             _check_comparable(policy, other)
@@ -127,7 +127,7 @@ class Evaluation:
             results.worst_picture = sizes.max(), moment, query.observation
 
 
-def _ask(policy: Policy, query: Query, seed: int, moment: Moment) -> Actions:
+def _ask(policy: BasePolicy, query: Query, seed: int, moment: Moment) -> Actions:
     try:
         return policy.act(query.observation, seed=seed, prefix=query.prefix)
     except (InputError, BackendError) as error:
@@ -135,8 +135,8 @@ def _ask(policy: Policy, query: Query, seed: int, moment: Moment) -> Actions:
         raise kind(f"at {moment.time:.2f} s of episode {moment.episode}: {error}") from None
 
 
-def _check_comparable(policy: Policy, other: Policy) -> None:
-    def traits(each: Policy) -> dict[str, object]:
+def _check_comparable(policy: BasePolicy, other: BasePolicy) -> None:
+    def traits(each: BasePolicy) -> dict[str, object]:
         embodiment = each.embodiment
         return {
             "cameras": sorted(embodiment.cameras),
@@ -146,9 +146,9 @@ def _check_comparable(policy: Policy, other: Policy) -> None:
             "action steps": embodiment.action_offsets,
         }
 
-    if not all(getattr(each, "supports_seed", True) for each in (policy, other)):
+    if not (policy.supports_seed and other.supports_seed):
         raise InputError("--against needs the same noise, and a server other than `groot_thor serve` takes no seed")
-    shapes = {each.noise_shape for each in (policy, other) if hasattr(each, "noise_shape")}
+    shapes = {each.noise_shape for each in (policy, other) if each.noise_shape}
     if len(shapes) > 1:
         raise InputError(f"--against: the two policies draw noise of different shapes, {sorted(shapes)}")
     for (name, ours), theirs in zip(traits(policy).items(), traits(other).values(), strict=True):

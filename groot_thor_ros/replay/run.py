@@ -8,10 +8,10 @@ from typing import Any
 
 from groot_thor_ros.control.fit import check_fit
 from groot_thor_ros.control.robot import Robot
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.policy import Policy
-from groot_thor_ros.core.server import is_server
 from groot_thor_ros.data.bag import open_bags
 from groot_thor_ros.data.metadata import is_dataset
 from groot_thor_ros.load import load_policy, open_embodiment
@@ -41,7 +41,7 @@ class Replay:
     report: Path | None = None
     max_error: float | None = None
 
-    def run(self, load: Callable[..., Policy] = load_policy) -> tuple[Results, dict[str, Any]]:
+    def run(self, load: Callable[..., BasePolicy] = load_policy) -> tuple[Results, dict[str, Any]]:
         """The results and their summary. What can be checked without the weights is checked first."""
         identity = {name: self.policy.options.get(name) for name in ("embodiment", "server")}
         embodiment = open_embodiment(self.policy.source, **identity)
@@ -55,7 +55,7 @@ class Replay:
             horizon, joints = source.horizon(embodiment), source.joints(embodiment)
             description: dict[str, Any] = {"recording": str(self.recording), "embodiment": embodiment.tag}
 
-            def start(role: str, choice: PolicyChoice) -> Policy:
+            def start(role: str, choice: PolicyChoice) -> BasePolicy:
                 tag = choice.options.get("embodiment") or (embodiment.tag if role == "other_policy" else None)
                 policy = stack.enter_context(load(choice.source, **choice.options | {"embodiment": tag}))
                 policy.warm_up(source.sizes)
@@ -79,7 +79,7 @@ class Replay:
         if self.report:
             from groot_thor_ros.replay.report import write_report
 
-            write_report(self.report, results, summary, None if is_server(self.policy.source) else policy.spec.images)
+            write_report(self.report, results, summary, policy.spec.images if isinstance(policy, Policy) else None)
         return results, summary
 
     def _open(self, embodiment: Embodiment, stack: ExitStack, notes: list[str]) -> BagSource | DatasetSource:

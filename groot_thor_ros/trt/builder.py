@@ -38,7 +38,8 @@ class Builder:
         if self.dla >= cores:
             raise InputError(f"--dla {self.dla}: the {gpu} has the cores 0 to {cores - 1}")
 
-    def build(self, graph: Path, engine: Path, show: Show = lambda done, total: None) -> None:
+    def build(self, graph: Path, show: Show = lambda done, total: None) -> memoryview:
+        """The engine, as the bytes of its file."""
         trt = self.trt
         builder = checked(trt, trt.Builder(logger(trt)), "start")
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -58,12 +59,13 @@ class Builder:
                 plan = pool.submit(builder.build_serialized_network, network, config).result()
             finally:
                 cancelled.set()
-        engine.write_bytes(memoryview(checked(trt, plan, f"build {graph.name}")))
+        engine = memoryview(checked(trt, plan, f"build {graph.name}"))
         if self.timing_cache:
             self.timing_cache.parent.mkdir(parents=True, exist_ok=True)
             fresh = self.timing_cache.with_name(f"{self.timing_cache.name}.{os.getpid()}")
             fresh.write_bytes(memoryview(timings.serialize()))
             fresh.replace(self.timing_cache)
+        return engine
 
     def configure(self, config: Any) -> None:
         trt = self.trt

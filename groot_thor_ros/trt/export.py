@@ -1,6 +1,6 @@
 """The network's stages as ONNX files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -25,9 +25,15 @@ _Given = Callable[[str], Tensor]
 
 @torch.no_grad()
 def export(
-    network: Network, plan: Plan, calibration: Calibration, example: Request, capacity: int, folder: Path
+    network: Network,
+    plan: Plan,
+    calibration: Calibration,
+    example: Request,
+    capacity: int,
+    folder: Path,
+    wanted: Collection[str] = STAGES,
 ) -> None:
-    """Write each stage of the unquantised network in the plan's formats, for frames like the example's."""
+    """Write the wanted stages of the unquantised network in the plan's formats, for frames like the example's."""
     shape, inputs = EagerBackend(network.spec, network, network.device, capacities=[capacity]).inputs(example)
     stages, step = network.bind(shape), torch.zeros(1, dtype=torch.int32, device=network.device)
     examples = {**named(inputs), "step": step}
@@ -52,15 +58,15 @@ def export(
     products = {name: Product(name, linear, plan[name], calibration[name]) for name, linear in network.linears()}
     with restoring(network, products):
         for stage, function in zip(STAGES, (vision, language, context, dit), strict=True):
-            examples |= _write(stage, function, examples, folder)
+            examples |= _write(stage, function, examples, graph_file(folder, stage) if stage in wanted else None)
 
 
 def _write(
-    stage: str, function: Callable[[_Given], dict[str, Tensor]], examples: dict[str, Tensor], folder: Path
+    stage: str, function: Callable[[_Given], dict[str, Tensor]], examples: dict[str, Tensor], path: Path | None
 ) -> dict[str, Tensor]:
     """Returns examples of the stage's outputs."""
     graph = Graph(stage)
     results = function(lambda name: Traced.of(graph, graph.input(name, examples[name]), examples[name]))
-    outputs = {name: (name_of(graph, x, x.dtype), x) for name, x in results.items()}
-    graph.save(graph_file(folder, stage), outputs)
+    if path:
+        graph.save(path, {name: (name_of(graph, x, x.dtype), x) for name, x in results.items()})
     return {name: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for name, x in results.items()}

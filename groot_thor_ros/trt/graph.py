@@ -109,4 +109,4 @@ def _header(name: str, tensor: Tensor) -> TensorProto:
 
 
 def _raw(tensor: Tensor) -> memoryview:
-    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).cpu().view(torch.uint8).numpy().data
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).cpu().view(torch.uint8).numpy().data

@@ -1,6 +1,6 @@
 """Runs the engines as a `Model`: fixed buffers, and nothing but enqueueing during a call."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from groot_thor_ros.core.errors import BackendError, InputError
-from groot_thor_ros.model.inputs import Inputs, Shape
+from groot_thor_ros.model.inputs import Function, Inputs, Shape
 from groot_thor_ros.quant.recipe import STAGES
 from groot_thor_ros.trt.library import checked, logger
 from groot_thor_ros.trt.names import engine_file, named
@@ -17,7 +17,7 @@ from groot_thor_ros.trt.names import engine_file, named
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
 
 
-class Engines:
+class Engines(Function):
     """No address ever changes, which a CUDA graph that runs one context several times depends on."""
 
     def __init__(
@@ -52,22 +52,30 @@ class Engines:
             self.close()
             raise
 
-    def bind(self, shape: Shape) -> Callable[[Inputs], Tensor]:
+    def bind(self, shape: Shape) -> Function:
         if shape != self.shape:
             raise InputError(f"the engines were built for {self.shape}, not {shape}")
-        return self._call
+        return self
 
-    def run(self) -> Tensor:
-        """Enqueue a whole call, on the inputs that are in the buffers."""
+    def vision(self, patches: Tensor) -> Tensor:
+        self._fill({"patches": patches})
+        self._enqueue(STAGES[0])
+        return self._buffers["images"]
+
+    def after_vision(self, images: Tensor, inputs: Inputs) -> Tensor:
+        self._fill({name: values for name, values in named(inputs).items() if name != "patches"})
+        return self.run(STAGES[1:-1])
+
+    def run(self, stages: Sequence[str] = STAGES[:-1]) -> Tensor:
+        """Enqueue these stages and then every denoising step, on the inputs that are in the buffers."""
         buffers = self._buffers
-        stream = torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else 0
-        for stage in STAGES[:-1]:
-            self._enqueue(stage, stream)
+        for stage in stages:
+            self._enqueue(stage)
         for step in range(self._steps):
             if step:
                 buffers["actions"].copy_(buffers["denoised"])
             buffers["step"].fill_(step)
-            self._enqueue(STAGES[-1], stream)
+            self._enqueue(STAGES[-1])
         return buffers["denoised"]
 
     def close(self) -> None:
@@ -92,11 +100,11 @@ class Engines:
             checked(trt, context.set_tensor_address(name, buffer.data_ptr()), f"bind '{name}' of the {stage} engine")
         return context
 
-    def _call(self, inputs: Inputs) -> Tensor:
+    def _fill(self, inputs: dict[str, Tensor]) -> None:
         buffers = self._buffers
         if not self.contexts:
             raise BackendError("the engines have been closed")
-        for name, values in named(inputs).items():
+        for name, values in inputs.items():
             if name not in buffers:
                 continue
             if buffers[name].shape != values.shape:
@@ -104,7 +112,7 @@ class Engines:
                     f"the engines take '{name}' as {list(buffers[name].shape)}, not {list(values.shape)}"
                 )
             buffers[name].copy_(values)
-        return self.run()
 
-    def _enqueue(self, stage: str, stream: int) -> None:
+    def _enqueue(self, stage: str) -> None:
+        stream = torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else 0
         checked(self.trt, self.contexts[stage].execute_async_v3(stream), f"run the {stage} engine")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.golden import CASES, load_case
 
-from groot_thor_ros import Prefix, load_policy
+from groot_thor_ros import InputError, Prefix, load_policy
 from groot_thor_ros.cuda import graph
 from groot_thor_ros.model.inputs import CAPACITIES
 
@@ -60,6 +60,14 @@ def test_results_repeat_and_are_not_overwritten(policy):
     for _ in range(50):
         assert rms(policy.backend.run(other) - expected) > 0.1
         np.testing.assert_array_equal(policy.backend.run(first), expected)
+
+
+def test_a_call_refused_after_its_frames_started_leaves_no_trace(policy):
+    good, other = (policy.example(SIZES, seed) for seed in (0, 1))
+    expected = policy.act(good, seed=0)
+    with pytest.raises(InputError, match="is missing"):
+        policy.act(replace(other, state={}))
+    np.testing.assert_equal(policy.act(good, seed=0), expected)
 
 
 def test_close_frees_the_gpu(tiny_checkpoint):

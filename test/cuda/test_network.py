@@ -6,9 +6,11 @@ import torch
 from support.kernels import DEVICE, launcher
 
 from groot_thor_ros import load_policy
+from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.types import Size
 from groot_thor_ros.cuda.backend import kernel_stages
 from groot_thor_ros.cuda.leaves import fuse
-from groot_thor_ros.cuda.staging import Staging
+from groot_thor_ros.cuda.staging import Frames, Numbers
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.network import load_network
 from groot_thor_ros.model.synthetic import write_checkpoint
@@ -22,11 +24,30 @@ def test_from_camera_frames_to_the_action(size, tmp_path):
     network = load_network(spec, DEVICE, torch.bfloat16)
     shape, expected = EagerBackend(spec, network, DEVICE, capacities=[24]).inputs(request)
 
-    staging = Staging(spec, request.sizes, DEVICE)
-    staging.write(request)
-    inputs = staging.upload(expected.text)
+    frames, numbers = Frames(spec, request.sizes, DEVICE), Numbers(spec, DEVICE)
+    frames.write(request.frames)
+    numbers.send(request)
+    inputs = numbers.inputs(frames.patches(), expected.text)
     assert (inputs.patches - expected.patches).abs().max() <= 1 / 128
 
     fuse(network, launcher())
     action = kernel_stages(network, shape)(inputs).cpu().numpy()
     assert np.std(action - reference.backend.run(request)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:480, :640],
+        lambda x: x[:480, :640, ::-1],
+        lambda x: x[::-1, ::2][:480],
+        lambda x: np.asfortranarray(x[:480, :640]),
+        lambda x: np.broadcast_to(x[:480, :640, :1], (480, 640, 3)),
+    ],
+    ids=["padded rows", "channels reversed", "flipped and thinned", "by columns", "grey and read-only"],
+)
+def test_frames_of_any_layout_are_staged_unchanged(tiny_checkpoint, view):
+    frame = view(np.random.default_rng(0).integers(0, 256, (500, 1280, 3), dtype=np.uint8))
+    frames = Frames(read_spec(tiny_checkpoint, embodiment="new_embodiment"), (Size.of(frame),), DEVICE)
+    frames.write([frame])
+    np.testing.assert_array_equal(frames._slots[0], frame)

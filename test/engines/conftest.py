@@ -6,7 +6,6 @@ import pytest
 import torch
 from support.engines import varied_observations
 
-from groot_thor_ros.bundle import machine
 from groot_thor_ros.cli.main import main
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.policy import Policy
@@ -15,6 +14,7 @@ from groot_thor_ros.core.types import Size
 from groot_thor_ros.model.backend import EagerBackend
 from groot_thor_ros.model.network import load_network
 from groot_thor_ros.model.synthetic import write_checkpoint
+from groot_thor_ros.quant import machine
 from groot_thor_ros.quant.accuracy import seeded_requests
 from groot_thor_ros.quant.calibration import calibrate
 

@@ -21,8 +21,8 @@ from groot_thor_ros.model.synthetic import write_checkpoint
 ROUGH = "--max-error", 0.2
 
 
-def test_a_bag_becomes_engines_that_run_without_the_checkpoint(thor, command, tiny, tiny_checkpoint, tmp_path):
-    checkpoint, output = shutil.copytree(tiny_checkpoint, tmp_path / "checkpoint"), tmp_path / "my bundle"
+def test_a_bag_becomes_engines_that_run_without_the_checkpoint(thor, command, tiny, checkpoint_copy, tmp_path):
+    checkpoint, output = checkpoint_copy, tmp_path / "my bundle"
     robot, bag = write_robot(tmp_path / "robot.yaml", output), tmp_path / "bag"
     write_bag(bag)
     data = "--calibration", bag, "--instruction", "pick up the cube", "--calib-size", 6, "--verification-frames", 2

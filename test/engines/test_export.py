@@ -34,7 +34,7 @@ def exported(network, plan, calibration, example, folder):
     export(network, plan, calibration, example, CAPACITY, folder)
     for stage in STAGES:
         onnx.checker.check_model(graph_file(folder, stage), full_check=True)
-        Builder(tensorrt_double).build(graph_file(folder, stage), engine_file(folder, stage))
+        engine_file(folder, stage).write_bytes(Builder(tensorrt_double).build(graph_file(folder, stage)))
     shape, _ = EagerBackend(spec, network, capacities=[CAPACITY]).inputs(example)
     engines = Engines(tensorrt_double, folder, shape, spec.architecture.head.steps, network.embeddings, cpu)
     return EagerBackend(spec, engines, capacities=[CAPACITY])

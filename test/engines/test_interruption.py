@@ -60,6 +60,20 @@ def test_only_what_still_fits_is_reused(thor, build, tmp_path):
     assert done.status == 0 and len(built(thor)) == 4 and "reusing" not in done.said
 
 
+def test_the_disk_never_holds_a_stages_weights_twice(thor, build, monkeypatch):
+    write, beside = Path.write_bytes, []
+
+    def noting(path, content):
+        if path.suffix == ".engine":
+            beside.append(len(list(path.parents[1].glob("*.weights"))))
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", noting)
+    assert build("--max-error", 1e-9).status == 1 and beside == [3, 2, 1, 0]
+    (Workshop(build.output).bundle / "language.engine").unlink()
+    assert build().status == 0 and beside[4:] == [0]
+
+
 @pytest.mark.parametrize(("backend", "room"), [("tensorrt", 2e4), ("tensorrt", 8e5), ("torch", 8e5)])
 def test_a_full_disk(build, earlier, backend, room):
     """A limit on the size of files makes the same writes fail."""

@@ -1,6 +1,6 @@
 """Loading a bundle: what is refused, and the engines at run time."""
 
-import json
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.checkpoints import edit
 
 from groot_thor_ros import BackendError, InputError, Prefix, load_policy
 from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
@@ -24,11 +25,6 @@ def bundle(thor, build):
     assert build("--precision", "fp32", "--calib-size", 1, "--verification-frames", 1).status == 0
     thor.events.clear()
     return build.output
-
-
-def edit_manifest(folder, **changes):
-    path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_engines_act_as_the_checkpoint_does(bundle, tiny):
@@ -71,7 +67,7 @@ def test_other_cameras_are_refused_by_name(bundle):
 
 
 def test_other_machines_are_refused_with_the_command_that_rebuilds(bundle, on_gpu, tiny_checkpoint):
-    edit_manifest(bundle, versions={"tensorrt": "10.13.3.9"})
+    edit(bundle / "manifest.json", versions={"tensorrt": "10.13.3.9"})
     with pytest.raises(InputError, match=r"TensorRT 10\.13\.3\.9, but this is 10\.16\.2\.10") as refusal:
         load_policy(bundle)
     assert str(refusal.value).endswith(f"groot_thor build {tiny_checkpoint} --from {bundle}")
@@ -119,10 +115,10 @@ def test_a_wrong_manifest_is_named(bundle, tiny):
         ({"cameras": {"front": [64]}}, r"\[width, height\]"),
         ({"files": {"../secret": "0"}}, "within the bundle"),
         ({"files": {}}, "lists no"),
-        ({"layers": {"a": {"format": "fp6", "dtype": "fp16"}}}, "format must be one of"),
+        ({"layers": {"a": {"format": "fp6", "dtype": "fp16"}}}, "format cannot be 'fp6'"),
         ({"token_capacity": 32}, "the engines take 'embeddings'"),
     ]:
-        edit_manifest(bundle, **changes)
+        edit(bundle / "manifest.json", **changes)
         with pytest.raises((InputError, BackendError), match=cause):
             load_policy(bundle).act(tiny.observations[0])
         (bundle / "manifest.json").write_text(whole)
@@ -131,10 +127,37 @@ def test_a_wrong_manifest_is_named(bundle, tiny):
         load_policy(bundle)
 
 
-def test_a_checkpoint_with_someone_elses_manifest_is_no_bundle(tiny_checkpoint, tmp_path):
-    folder = shutil.copytree(tiny_checkpoint, tmp_path / "checkpoint")
-    (folder / "manifest.json").write_text("{}")
-    assert not is_bundle(folder)
+def test_a_checkpoint_with_someone_elses_manifest_is_no_bundle(checkpoint_copy):
+    (checkpoint_copy / "manifest.json").write_text("{}")
+    assert not is_bundle(checkpoint_copy)
+
+
+def test_nothing_from_a_checkpoint_or_bundle_is_unpickled_or_run(build, checkpoint_copy, tmp_path):
+    """Both get all the hooks by which torch and transformers would run a folder's code."""
+    mark = tmp_path / "mark"
+
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (mark,)
+
+    def plant(folder):
+        for place in (folder, folder / "backbone"):
+            (place / "modeling.py").write_text(f"open({str(mark)!r}, 'w')")
+            for name in ("pytorch_model.bin", "training_args.bin", "optimizer.pt", "statistics.pkl"):
+                (place / name).write_bytes(pickle.dumps(Trap()))
+
+    plant(checkpoint_copy)
+    for name in ("config.json", "backbone/config.json"):
+        edit(checkpoint_copy / name, auto_map={"AutoConfig": "modeling.Config"}, trust_remote_code=True)
+    assert build("--backend", "torch", checkpoint=checkpoint_copy).status == 0
+    plant(build.output)
+    load_policy(build.output).close()
+    shutil.copyfile(checkpoint_copy / "pytorch_model.bin", checkpoint_copy / "model.safetensors")
+    with pytest.raises(InputError, match="damaged"):
+        load_policy(checkpoint_copy, embodiment="new_embodiment")
+    assert not mark.exists()
+    pickle.loads((build.output / "optimizer.pt").read_bytes())
+    assert mark.exists()
 
 
 def test_a_cuda_bundle_hands_the_kernels_fp8_weights(build, on_gpu, tiny, monkeypatch):

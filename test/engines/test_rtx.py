@@ -20,7 +20,7 @@ from groot_thor_ros.quant.recipe import (
 )
 from groot_thor_ros.trt.export import export
 from groot_thor_ros.trt.graph import Graph
-from groot_thor_ros.trt.names import engine_file, graph_file, graph_weights_file, product_node
+from groot_thor_ros.trt.names import graph_file, graph_weights_file, product_node
 from groot_thor_ros.trt.product import Product
 from groot_thor_ros.trt.trace import Traced
 
@@ -32,15 +32,12 @@ def test_every_stage_builds(either, precision, tmp_path):
     plan = make_plan(either.network, load_recipe(precision), either.calibration)
     export(either.network, plan, either.calibration, either.requests[0], 64, tmp_path)
     for stage in STAGES:
-        graph, engine = graph_file(tmp_path, stage), engine_file(tmp_path, stage)
-        RtxBuilder(trt, workspace_mib=512).build(graph, engine)
-        assert engine.stat().st_size > graph_weights_file(graph).stat().st_size
+        graph = graph_file(tmp_path, stage)
+        engine = bytes(RtxBuilder(trt, workspace_mib=512).build(graph))
+        assert len(engine) > graph_weights_file(graph).stat().st_size
         # The check of each layer's format finds the layer by this label.
-        labels, content = (
-            (f"[ONNX Layer: {product_node(name)}]" for name in plan if stage_of(name) == stage),
-            engine.read_bytes(),
-        )
-        assert not [label for label in labels if label.encode() not in content]
+        labels = [f"[ONNX Layer: {product_node(name)}]" for name in plan if stage_of(name) == stage]
+        assert not [label for label in labels if label.encode() not in engine]
 
 
 def engine_bytes(folder, choice, outputs, inputs):
@@ -49,8 +46,7 @@ def engine_bytes(folder, choice, outputs, inputs):
     layer = Product("layer", Linear(torch.randn(outputs, inputs)), choice, activity)
     y = layer(Traced.of(graph, graph.input("x", x), x))
     graph.save(folder / "one.onnx", {"y": (y.value, y)})
-    RtxBuilder(trt).build(folder / "one.onnx", folder / "one.engine")
-    return (folder / "one.engine").stat().st_size
+    return RtxBuilder(trt).build(folder / "one.onnx").nbytes
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -69,5 +65,4 @@ def test_a_bad_graph_is_refused_with_the_parsers_reason(tmp_path):
     graph, x = Graph("bad"), torch.zeros(4)
     graph.save(tmp_path / "bad.onnx", {"y": (graph.node("NoSuchOperator", graph.input("x", x)), x)})
     with pytest.raises(BackendError, match=r"could not read .*bad\.onnx.*NoSuchOperator"):
-        RtxBuilder(trt).build(tmp_path / "bad.onnx", tmp_path / "bad.engine")
-    assert not (tmp_path / "bad.engine").exists()
+        RtxBuilder(trt).build(tmp_path / "bad.onnx")

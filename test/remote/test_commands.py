@@ -75,6 +75,7 @@ def test_a_bundle_is_served_for_its_own_cameras_until_it_is_killed(capsys, serve
     [
         (["--size", "64x48,64x48,64x48"], "one for each of ['front', 'wrist']"),
         (["--port", "70000"], "from 0 to 65535"),
+        (["--max-request-mib", 10**15], "at most 4096"),
         (["--api-token-file", "absent"], "cannot read absent"),
     ],
 )
@@ -105,7 +106,7 @@ def test_inspect_and_init_say_what_nvidias_server_lacks(capsys, tiny_checkpoint,
 
 
 def test_doctor_asks_the_server_with_the_robot_files_token(capsys, arm, tmp_path, monkeypatch):
-    monkeypatch.setattr("groot_thor_ros.cli.doctor.find_spec", lambda name: None)  # No topics are listened to.
+    monkeypatch.setitem(sys.modules, "rclpy", None)  # No topics are listened to.
     (tmp_path / "token").write_text("sesame")
 
     def checks(address, more=""):
@@ -126,3 +127,13 @@ def test_a_replay_through_the_server_agrees_with_its_checkpoint(capsys, arm, tin
         words = "--robot", robot, "--against", tiny_checkpoint, "--max-error", "1e-5"
         status, summary = run_json(capsys, "replay", bag, *words)
     assert status == 0 and summary["check"]["passed"] and summary["policy"]["backend"] == "remote"
+
+
+@pytest.mark.parametrize("option", ["--policy", "--against"])
+def test_replay_sends_a_servers_token_to_no_other(capsys, arm, address, tmp_path, option):
+    (tmp_path / "token").write_text("sesame")
+    robot = write_robot(tmp_path / "robot.yaml", address, more="server: {token_file: token}\n")
+    with serving(arm, token="sesame") as other:
+        words = write_bag(tmp_path / "bag", seconds=0.1), "--robot", robot, option, other
+        status, _, error = run(capsys, "replay", *words)
+    assert status == 2 and "wants another API token" in error

@@ -44,10 +44,18 @@ def test_our_server_is_the_local_policy_number_for_number(droid, droid_address):
     with load_policy(droid_address, embodiment=droid.embodiment.tag.upper(), backend="torch") as remote:
         assert remote.supports_prefix and (remote.backend.name, remote.backend.precision) == ("remote", "fp32")
         assert outline(remote.embodiment) == outline(droid.embodiment) and has_statistics(remote.embodiment)
+        assert remote.noise_shape == droid.noise_shape
         ranges = [each.embodiment.state["eef_9d"].statistics.q99 for each in (remote, droid)]
         np.testing.assert_array_equal(*ranges)
         for options in ({"seed": 2**63}, {"noise": noise}, {"seed": 3, "prefix": prefix}):
             assert_same(remote.act(observation, **options), droid.act(observation, **options))
+
+
+def test_large_requests_of_changing_size_share_a_buffer_but_no_pixels(arm, address):
+    with load_policy(address) as remote:
+        for seed, side in enumerate((600, 600, 900, 32, 600)):
+            observation = observation_for(arm, seed, (side, side))
+            assert_same(remote.act(observation, seed=0), arm.act(observation, seed=0))
 
 
 def test_n16_is_served_without_real_time_chunking(tmp_path):
