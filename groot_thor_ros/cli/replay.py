@@ -5,11 +5,13 @@ import math
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, positive_int, print_json
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import user_path
 
 if TYPE_CHECKING:
     from groot_thor_ros.replay.run import Replay
@@ -19,9 +21,9 @@ _MOST_EPISODES = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recording", type=_path, help="a bag, a folder of bags, or a LeRobot data set")
+    parser.add_argument("recording", type=user_path, help="a bag, a folder of bags, or a LeRobot data set")
     parser.add_argument("--robot", metavar="FILE", help="the robot file; a data set can do with --policy alone")
-    parser.add_argument("--params", metavar="FILE", type=_path, help="the node's parameter file")
+    parser.add_argument("--params", metavar="FILE", type=user_path, help="the node's parameter file")
     parser.add_argument("--policy", "--model-path", metavar="SOURCE", help="instead of the robot file's policy")
     add_checkpoint_options(parser)
     parser.add_argument("--backend", help="auto, torch, cuda or tensorrt")
@@ -52,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("output")
     add_json_option(parser)
-    group.add_argument("--report", metavar="DIR", type=_path, help=f"write DIR/{REPORT_NAME}")
+    group.add_argument("--report", metavar="DIR", type=user_path, help=f"write DIR/{REPORT_NAME}")
     group.add_argument("--overwrite", action="store_true", help="replace an earlier report")
-    group.add_argument("--output-bag", metavar="DIR", type=_path, help="write the predictions as a new MCAP bag")
+    group.add_argument("--output-bag", metavar="DIR", type=user_path, help="write the predictions as a new MCAP bag")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -92,14 +94,18 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
     if arguments.instruction is not None and not arguments.instruction.strip():
         raise InputError("--instruction is empty")
     options = (robot.policy_options if robot else {}) | given("embodiment", "backbone", "denoising_steps")
-    options["server"] = robot.server if robot else None
+
+    def choice(name: str, backend: str, precision: str | None) -> PolicyChoice:
+        server = robot.server if robot else None
+        if robot and name != (robot.policy if is_server(robot.policy) else source):
+            server = replace(robot.server, token_file=None, checkpoint=None)  # They are of the robot's own server.
+        return PolicyChoice(name, options | {"server": server, "backend": backend, "precision": precision})
+
     against = None
     if given("against", "against_backend", "against_precision"):
         other = arguments.against or source
         backend = arguments.against_backend or ("auto" if is_bundle(other) or is_server(other) else "torch")
-        # The robot file's settings for its server, a token among them, are not for another one.
-        shared = {name: value for name, value in options.items() if name != "server" or other == source}
-        against = PolicyChoice(other, shared | {"backend": backend, "precision": arguments.against_precision})
+        against = choice(other, backend, arguments.against_precision)
     settings = Settings(
         tuning=tuning,
         instruction=arguments.instruction,
@@ -114,7 +120,7 @@ def prepare(arguments: argparse.Namespace) -> "Replay":
     return Replay(
         recording=arguments.recording,
         robot=robot,
-        policy=PolicyChoice(source, options | {"backend": tuning.backend, "precision": tuning.precision or None}),
+        policy=choice(source, **tuning.policy_options),
         settings=settings,
         episodes=arguments.episodes and [index for span in arguments.episodes for index in span],
         against=against,
@@ -133,10 +139,6 @@ def _check_writable(path: Path | None, advice: str) -> None:
     nearest = next(each for each in path.absolute().parents if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write {path}: {nearest} is not a folder that may be written to")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _magnitude(text: str) -> float:

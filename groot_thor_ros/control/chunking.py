@@ -11,6 +11,7 @@ from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.types import Actions, Array, Prefix
 
+_LEAST_RAMP = 3
 Rotations = list[tuple[Array, Convention]]
 """The columns of each rotation among the actions, and how they are written."""
 
@@ -44,12 +45,16 @@ class Plan:
     def end(self) -> int:
         return self.start + round((self.times[-1] + self.step) * SECOND)
 
+    def next_row(self, now: int) -> int:
+        """The first that is not in the past, or else the last."""
+        return min(int(self.times.searchsorted((now - self.start) / SECOND)), len(self.times) - 1)
+
     def at(self, origin: int, times: Array) -> Array:
         """Rows at these seconds from `origin`. Outside the plan, its first or last row stands."""
         places = np.interp(times + (origin - self.start) / SECOND, self.times, np.arange(len(self.times)))
         before = places.astype(int)
-        after = np.minimum(before + 1, len(self.times) - 1)
-        return mix(self.values[before], self.values[after], places - before, self.rotations)
+        first, second = self.values.take(before, 0), self.values.take(before + 1, 0, mode="clip")
+        return mix(first, second, places - before, self.rotations)
 
 
 class Chunker:
@@ -89,8 +94,8 @@ class Chunker:
         """The plan resampled onto the steps of a chunk that begins at `start` and is due at `arrival`."""
         times = self._offsets * step
         # The first step after the arrival is kept too: the command at that moment lies on the way to it.
-        frozen = int(np.searchsorted(times, (arrival - start) / SECOND)) + 1
-        covered = int(np.searchsorted(times, (plan.end - start) / SECOND))
+        frozen = int(times.searchsorted((arrival - start) / SECOND)) + 1
+        covered = int(times.searchsorted((plan.end - start) / SECOND))
         overlap = min(frozen + tuning.rtc_ramp_steps, covered, len(times) - 1)
         if overlap < 1:
             return None
@@ -102,15 +107,27 @@ class Chunker:
         rows = values.astype(float)
         if prefix:
             # The sampler only leans on a prefix, and clips even the frozen rows. Fading leaves no step either way.
-            kept = np.hstack(list(prefix.actions.values())).astype(float)
+            kept = np.concatenate(list(prefix.actions.values()), axis=1, dtype=float)
             progress = (np.arange(len(kept)) - prefix.frozen + 1) / (len(kept) - prefix.frozen + 1)
             rows[: len(kept)] = mix(kept, rows[: len(kept)], _fade(progress), self._rotations)
         return Plan(start, step, self._offsets * step, rows, self._rotations)
 
 
+def carries_over(prefix: Prefix | None, new: Plan, now: int, tuning: Tuning) -> bool:
+    """Whether `new` leaves the last plan smoothly: it came within the kept steps, and the ramp after them had room."""
+    if prefix is None:
+        return False
+    ramp = len(next(iter(prefix.actions.values()))) - prefix.frozen
+    return new.next_row(now) < prefix.frozen and ramp >= min(tuning.rtc_ramp_steps, _LEAST_RAMP)
+
+
 def blend(old: Plan, new: Plan, now: int, seconds: float) -> Plan:
-    """Fades from `old` into `new`, from the first step after `now` on, and no later than `old` ends."""
-    begin = new.times[min(int(np.searchsorted(new.times, (now - new.start) / SECOND)), len(new.times) - 1)]
-    length = max(min(seconds, (old.end - new.start) / SECOND - begin), 1e-3)
-    share = _fade((new.times - begin) / length)
-    return replace(new, values=mix(old.at(new.start, new.times), new.values, share, new.rotations))
+    """Fades out the gap from `new` to `old`, from the first step after `now` on."""
+    begin = new.times[new.next_row(now)]
+    share = _fade((new.times - begin) / min(seconds, new.times[-1] + new.step))
+    # Past the last row of `old` the gap is taken to stay, unless the robot has come to rest there already.
+    last = old.times[-1] + (old.start - new.start) / SECOND
+    known = np.minimum(new.times, last if last > begin else np.inf)
+    rows = new.at(new.start, known)
+    onward = mix(rows, new.values, np.ones(len(rows)), new.rotations) - rows
+    return replace(new, values=mix(rows, old.at(new.start, known), 1 - share, new.rotations) + onward)

@@ -20,6 +20,10 @@ _H = PIECE / SECOND
 _BRAKING_PIECES = 5
 _FAR = 1e6
 _POINT_TIMES = (np.arange(2, PIECES + 2) - 0.5) * _H
+_KNOT_TIMES = np.arange(PIECES + 1) * PIECE
+_LATER = np.minimum(np.add.outer(np.arange(PIECES + 2), np.arange(PIECES + 2)), PIECES + 1)
+"""Row n: the control points that are left after n pieces."""
+_JERK = np.diff(np.eye(5), 3, axis=0) / _H**3
 _SHORTEST = SECOND // 500
 
 
@@ -56,7 +60,7 @@ class Curve:
         """
         elapsed = max(now - self._origin, 0) // PIECE
         self._origin += elapsed * PIECE
-        points = self._points = self._points[np.minimum(np.arange(PIECES + 2) + elapsed, PIECES + 1)]
+        points = self._points = self._points.take(_LATER[min(elapsed, PIECES + 1)], axis=0)
         if rates:
             moves = wanted(self._origin, _POINT_TIMES - _H / 2) * _H
             asked = points[2] + np.cumsum(moves, axis=0) - moves[0]
@@ -71,6 +75,8 @@ class Curve:
             self._follow_gently(targets)
 
         near = round(span / _H) + 2
+        if barred is None and (points[3 : near + 2] == asked[1:near]).all():
+            return {}
         missed = np.abs(points[3 : near + 2] - targets[1:near]) > 1e-6
         flat_out = np.abs(points[3 : near + 2] - points[2 : near + 1]) > self._stride * 0.999
         return {
@@ -83,7 +89,7 @@ class Curve:
     def knots(self, now: int) -> tuple[int, Array, Array, Array]:
         """What is left of the path: its start, then nanoseconds from there, positions and velocities."""
         start = min(max(now, self._origin), self._origin + PIECE - _SHORTEST)
-        times = np.arange(PIECES + 1) * PIECE + (self._origin - start)
+        times = _KNOT_TIMES + (self._origin - start)
         positions = (self._points[:-1] + self._points[1:]) / 2
         velocities = (self._points[1:] - self._points[:-1]) / _H
         times[0], (positions[0], velocities[0]) = 0, self.at(start)
@@ -91,7 +97,7 @@ class Curve:
 
     def seam_jerk(self) -> float:
         """The largest jerk where the last replanning joined the path."""
-        return float(np.abs(np.diff(self._points[:5], 3, axis=0)).max()) / _H**3
+        return float(np.abs(_JERK @ self._points[:5]).max())
 
     def _follow(self, targets: Array) -> None:
         """What `_follow_gently` comes to without acceleration limits, in a quarter of the time."""

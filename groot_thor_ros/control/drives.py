@@ -70,6 +70,10 @@ class Drive:
         pace = 1 / plan.step if self.output.mode == "delta" else 1 / (plan.step * self._fps)
         return values * (pace * (times < (plan.end - origin) / SECOND))[:, None]
 
+    def _blind(self, tuning: Tuning) -> float:
+        """The longest that a velocity can run since its measurement: it goes stale, a tick is due, the node dies."""
+        return tuning.state_timeout + 1 / tuning.rate_hz + (self.output.controller_timeout or 0)
+
     def _elapse(self, now: int) -> float:
         """Seconds of motion that a streamed command may cover. A late one does not make up for lost time."""
         elapsed, self._sent = (now - self._sent) / SECOND, now

@@ -1,7 +1,8 @@
 """A camera's messages: which to keep, whether they are alive, and the picture as it was in training."""
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -60,14 +61,41 @@ def _shrunk(size: Size, widening: float) -> Size:
     return Size(max(1, round(size.width * min(1, widening))), max(1, round(size.height / max(1, widening))))
 
 
+class Decoded(NamedTuple):
+    """Stands for a message whose decoding has been done."""
+
+    header: Any
+    sample: bytes
+    pixels: dict[str, Array]
+    """By camera key."""
+
+
+def decode_ahead(cameras: Iterable[Camera], message: Any) -> Any:
+    """For the cameras on one topic. A message that fails stays as it is, and fails again where it is used."""
+    try:
+        return Decoded(message.header, _sample(message), {camera.key: to_frame(camera, message) for camera in cameras})
+    except Exception:
+        return message
+
+
+def _sample(message: Any) -> bytes:
+    """Enough of a picture to tell it from the one before."""
+    if isinstance(message, Decoded):
+        return message.sample
+    data = np.frombuffer(message.data, np.uint8)
+    return data[:: _SAMPLE_STRIDE if len(data) > _COMPARED_WHOLE else 1].tobytes()
+
+
 class Frame:
-    """Decoded at most once, and only if an observation uses it."""
+    """Decoded at most once."""
 
     def __init__(self, camera: Camera, message: Any, stamp: int) -> None:
         self.camera, self.message, self.stamp = camera, message, stamp
 
     @cached_property
     def pixels(self) -> Array:
+        if isinstance(self.message, Decoded):
+            return self.message.pixels[self.camera.key]
         try:
             return to_frame(self.camera, self.message)
         except InputError as error:
@@ -101,9 +129,7 @@ class Feed:
         self.frames.add(stamp, frame := Frame(self.camera, message, stamp), step, timeout)
         elapsed, self._received = (now - self._received) / SECOND, now
 
-        data = np.frombuffer(message.data, np.uint8)
-        sample = data[:: _SAMPLE_STRIDE if len(data) > _COMPARED_WHOLE else 1].tobytes()
-        if sample != self._sample:
+        if (sample := _sample(message)) != self._sample:
             self._sample, self._pose, self._repeated = sample, pose, None
             self._changes += 1
             self._live |= self._changes > LIVE_AFTER

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from groot_thor_ros.control.problems import SECOND
 
 Item = TypeVar("Item")
+_MOST_A_STEP = 32
 
 
 class History(Generic[Item]):
@@ -31,8 +32,8 @@ class History(Generic[Item]):
                 entries.clear()
             elif since < 0:
                 return
-            elif since == 0:
-                entries.pop()
+            elif since == 0 or (len(entries) > 1 and stamp - entries[-2][0] < step * SECOND / _MOST_A_STEP):
+                entries.pop()  # Else stamps that crawl, as in the wrong unit, would have every frame kept.
         entries.append((stamp, item))
         oldest = stamp - round(max(self._back) * step * SECOND)
         while len(entries) > 1 and entries[1][0] <= oldest:
@@ -45,5 +46,7 @@ class History(Generic[Item]):
 
     def pick(self, step: float) -> list[Item]:
         """For each offset the nearest item, counted back from the newest."""
+        if len(self._back) == 1:
+            return [self._entries[-1][1]]
         wanted = [self._entries[-1][0] - round(back * step * SECOND) for back in self._back]
         return [min(reversed(self._entries), key=lambda entry: abs(entry[0] - stamp))[1] for stamp in wanted]

@@ -1,6 +1,6 @@
 """Drives for controllers of joints: trajectories, streamed positions and velocities, and gripper goals."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -23,13 +23,21 @@ class JointDrive(Drive):
         self._low, self._high = np.array([limit.position for limit in limits]).T
         self._velocity = np.array([limit.velocity or np.inf for limit in limits])
         self._acceleration = np.array([limit.acceleration or np.inf for limit in limits])
-        self._tracking = np.array([limit.tracking or np.nan for limit in limits])
         self._grips = np.array([joint in output.grippers for joint in output.joints])
         self._slack = np.minimum((self._high - self._low) / 40, 0.1)
         """How far past a limit an encoder may read, as at a mechanical stop."""
 
+    @cached_property
+    def _slots(self) -> Array:
+        """Not for gripper goals, whose joint need not be measured."""
+        return self._readings.slots_of(self.output.joints)
+
+    @property
+    def _measured(self) -> Array:
+        return self._readings.values[self._slots]
+
     def _measure(self) -> Array:
-        measured = self._readings.joints(self.output.joints)
+        measured = self._measured
         inside = np.clip(measured, self._low, self._high)
         for index in np.flatnonzero(~(np.abs(measured - inside) <= self._slack)):
             raise Problem(
@@ -50,6 +58,10 @@ class PositionDrive(JointDrive):
         self._curve = Curve(self._low, self._high, self._velocity, self._acceleration)
         self._held_at = np.full(len(output.joints), np.nan)
         self._barred: Array | None = None
+        # Bounds on the parameter tracking_error. They meet for a gripper, and for a joint that has its own.
+        stated = np.array([robot.limits[joint].tracking or 0 for joint in output.joints])
+        self._least_error = np.where(self._grips & (stated == 0), np.inf, stated)
+        self._most_error = np.where(self._least_error > 0, self._least_error, (self._high - self._low) / 4)
 
     @property
     def jerk(self) -> float:
@@ -63,9 +75,8 @@ class PositionDrive(JointDrive):
         self._barred = None
 
     def straying(self, now: int, tuning: Tuning) -> str | None:
-        measured, commanded = self._readings.joints(self.output.joints), self._commanded(now)
-        usual = np.where(self._grips, np.inf, np.minimum(tuning.tracking_error, (self._high - self._low) / 4))
-        allowed = np.where(np.isnan(self._tracking), usual, self._tracking)
+        measured, commanded = self._measured, self._commanded(now)
+        allowed = np.minimum(np.maximum(tuning.tracking_error, self._least_error), self._most_error)
         far = np.abs(measured - commanded) > allowed
         if not (tuning.tracking_timeout and far.any()):
             self._barred = None
@@ -84,11 +95,11 @@ class PositionDrive(JointDrive):
         return self._name(self._curve.replan(now, partial(self._wanted, plan), rates, 1 / tuning.rate_hz, self._barred))
 
     def _settle(self, now: int, since: int) -> Array:
-        measured = self._readings.joints(self.output.joints, since)
+        measured = self._readings.recent(self._slots, since)
         inside = np.clip(measured, self._low, self._high)
         trusted = (np.abs(measured - inside) <= self._slack) & ~self._grips
         position = np.where(trusted, inside, self._commanded(now))
-        self._held_at = self._readings.joints(self.output.joints)
+        self._held_at = self._measured
         self._curve.rest(now, position)
         return position
 
@@ -151,10 +162,9 @@ class VelocityStream(JointDrive):
         change = self._acceleration * max(self._elapse(now), 1e-9)
         eased = np.clip(capped, self._last - change, self._last + change)
         # A joint must stay inside even if this command is the last, and rests on a measurement that is old.
-        measured = self._readings.joints(self.output.joints)
+        measured = self._measured
         room = np.maximum([measured - self._low, self._high - measured], 1e-300)
-        blind = (self.output.controller_timeout or 0) + tuning.state_timeout
-        down, up = np.minimum(room / blind, np.sqrt(self._acceleration * room))
+        down, up = np.minimum(room / self._blind(tuning), np.sqrt(self._acceleration * room))
         self._last = np.clip(eased, -down, up)
         limited = {"velocity": capped != asked, "acceleration": eased != capped, "position": self._last != eased}
         return Command(self.output, now, self._last, limited=self._name(limited))

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from statistics import median
 from typing import Any, Protocol
 
 import numpy as np
 
-from groot_thor_ros.control.chunking import Chunker, Plan, blend
+from groot_thor_ros.control.chunking import Chunker, Plan, blend, carries_over
 from groot_thor_ros.control.drives import Command
 from groot_thor_ros.control.fit import check_fit, far_actions, unfamiliar_state
 from groot_thor_ros.control.frames import VISIBLE_MOTION
@@ -146,7 +147,7 @@ class Loop:
 
     def check_pace(self, tuning: Tuning) -> None:
         """Raises InputError if, at the latency seen so far, the robot would run out of actions."""
-        latency, period = float(np.median(self.latencies)), 1 / tuning.rate_hz
+        latency, period = median(self.latencies), 1 / tuning.rate_hz
         needed = latency + max(math.ceil(latency / period), 1) * period
         lasts = self._chunker.duration(1 / (self.robot.dataset_fps * tuning.speed))
         if needed > lasts and not tuning.dry_run:
@@ -216,7 +217,7 @@ class Loop:
             starts = self._job is None and self._is_due(now)
             # The controller hears from us once a tick, whether or not a chunk arrives in it.
             period = SECOND / self.tuning.rate_hz
-            answered_soon = starts and self.latencies[-1] * SECOND < period
+            answered_soon = starts and median(self.latencies) * SECOND < period
             if self._plan and now - self._followed > 0.9 * period and not answered_soon:
                 self._follow(self._plan, now)
             return self._start_job(now) if starts else None
@@ -236,7 +237,7 @@ class Loop:
             if self._plan is None and not self.tuning.dry_run:
                 # The robot stood still during this inference, so none of its steps has been run.
                 plan = replace(plan, start=plan.start + now - job.started)
-            elif self._plan and self.chunking == "blend":
+            elif self._plan and self.chunking != "replace" and not carries_over(job.prefix, plan, now, self.tuning):
                 plan = blend(self._plan, plan, now, self.tuning.blend_time)
             self._plan, self._planned_for = plan, job.instruction
             self._follow(plan, now)
@@ -288,7 +289,7 @@ class Loop:
         jump, self._jump = self._jump, None
         age = round(self.tuning.state_timeout * SECOND)
         if jump:  # Ages mean nothing across it, so the newest measurement has to do.
-            self.governor.hold(max(jump), NEVER)
+            self.governor.hold(max(*jump, now), NEVER)
             self.observer.clear()
         else:
             self.governor.hold(now, now - (age if problem.cause is Cause.TRACKING else min(age, HOLD_AGE)))

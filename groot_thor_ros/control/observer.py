@@ -48,6 +48,7 @@ class Observer:
         self.readings = Readings(robot, embodiment)
         self._robot, self._embodiment = robot, embodiment
         self._has_state_history = len(embodiment.state_offsets) > 1
+        self._has_history = self._has_state_history or len(embodiment.frame_offsets) > 1
         self._rows: History[Array] = History(embodiment.state_offsets)
         self._feeds = [Feed(robot.cameras[key], embodiment.frame_offsets) for key in embodiment.cameras]
         self._feeds_on: dict[str, list[Feed]] = {}
@@ -84,7 +85,7 @@ class Observer:
         problem = self.readings.problem(now, self.tuning.state_timeout)
         for feed in self._feeds:
             problem = problem or feed.problem(now, self.tuning)
-        return problem or self._unfilled()
+        return problem or (self._unfilled() if self._has_history else None)
 
     def warnings(self) -> list[str]:
         return [warning for feed in self._feeds if (warning := feed.warning(self.tuning))]

@@ -41,7 +41,7 @@ class Problem(Exception):
         self.cause, self.message = cause, message
 
 
-def staleness(what: str, stamp: int, received: int, now: int, timeout: float) -> str | None:
+def staleness(what: object, stamp: int, received: int, now: int, timeout: float) -> str | None:
     """What is wrong with the timing of an input's newest message, if anything."""
     clocks = "is use_sim_time the same everywhere, and are the clocks synchronised?"
     if (silence := (now - received) / SECOND) > timeout:

@@ -101,7 +101,7 @@ class Readings:
                 seen = list(dict.fromkeys(n for topic, names in self._routes if topic == slot.topic for n in names))
                 hint = f"; {choices(slot.name, seen)}" if seen and slot.name not in seen else ""
                 return Problem(Cause.STALE_STATE, f"{slot} has not been published yet{hint}")
-            if stale := staleness(str(slot), int(self.stamps[index]), int(self._received[index]), now, timeout):
+            if stale := staleness(slot, int(self.stamps[index]), int(self._received[index]), now, timeout):
                 return Problem(Cause.STALE_STATE, stale)
         return None
 
@@ -109,13 +109,20 @@ class Readings:
         """A copy of every measured position, by which to tell whether the robot has moved."""
         return self.values[self._is_position]
 
-    def joints(self, names: tuple[str, ...], since: int = NEVER) -> Array:
-        """Positions, with NaN for a joint that was last measured before `since`."""
-        return self._recent(np.array([self._joints[name] for name in names]), since)
+    def slots_of(self, joints: tuple[str, ...]) -> Array:
+        """Where `values` holds their positions."""
+        return np.array([self._joints[name] for name in joints])
+
+    def joints(self, names: tuple[str, ...]) -> Array:
+        return self.values[self.slots_of(names)]
+
+    def recent(self, slots: Array, since: int) -> Array:
+        """Their values, with NaN for any that was last measured before `since`."""
+        return np.where(np.minimum(self.stamps[slots], self._received[slots]) >= since, self.values[slots], np.nan)
 
     def pose(self, layout: PoseLayout, since: int = NEVER) -> tuple[Array, Array]:
         """Position and rotation matrix as published, or NaN if last measured before `since`."""
-        values = self._recent(self._poses[layout.topic], since)
+        values = self.recent(self._poses[layout.topic], since)
         return values[:3], quaternion_to_matrix(values[3:])
 
     def stamp_of(self, key: str) -> int:
@@ -135,9 +142,6 @@ class Readings:
         rotations = quaternion_to_matrix(published[:, 3:])
         angles = convention.nearest(convention.from_matrix(rotations @ tool), mean[3:])
         return np.hstack([published[:, :3] + rotations @ layout.tool_xyz, angles])
-
-    def _recent(self, slots: Array, since: int) -> Array:
-        return np.where(np.minimum(self.stamps[slots], self._received[slots]) >= since, self.values[slots], np.nan)
 
     def _claim(self, topic: str, field: str, names: Any) -> Array:
         return np.array([self._slots.setdefault(Slot(topic, field, name), len(self._slots)) for name in names])

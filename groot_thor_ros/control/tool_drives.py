@@ -141,8 +141,7 @@ class TwistStream(ToolDrive):
         capped, linear = _shorten(asked, self._limit.linear_velocity)
         turning, angular = _shorten(turning, self._limit.angular_velocity)
         # The tool must stay inside even if this command is the last, and rests on a measurement that is old.
-        blind = (self.output.controller_timeout or 0) + tuning.state_timeout
-        down, up = np.maximum([position - self._low, self._high - position], 0) / blind
+        down, up = np.maximum([position - self._low, self._high - position], 0) / self._blind(tuning)
         moving = np.clip(capped, -down, up)
         limited = self._name((moving != capped).any(), linear, angular)
         return Command(self.output, now, np.concatenate([moving, turning]), limited=limited)

@@ -1,5 +1,6 @@
 """The node's parameters. This one table gives their defaults, ranges and descriptions everywhere."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from groot_thor_ros.core.errors import InputError, choices
 from groot_thor_ros.core.files import Fields, read_yaml
 
 NODE_NAME = "groot_policy"
+_MAX_MAPS = 10_000
+"""Of a parameter file, where YAML's aliases could multiply them."""
 _OWNED_BY_ROS = ("use_sim_time", "start_type_description_service", "qos_overrides")
 
 
@@ -73,13 +76,22 @@ class Tuning:
         0.5, "How far outside the training range a state may start, in widths of that range.", (0, 10000)
     )
 
+    @property
+    def policy_options(self) -> dict[str, Any]:
+        """For `load_policy`, beside the robot file's."""
+        return {"backend": self.backend, "precision": self.precision or None}
+
     def changed(self, values: Mapping[str, Any]) -> "Tuning":
         """A copy with these parameters set. Raises InputError for a wrong name, type or value."""
-        ours = {name: value for name, value in values.items() if str(name).partition(".")[0] not in _OWNED_BY_ROS}
-        return replace(self, **{name: _checked(name, value) for name, value in ours.items()})
+        return replace(self, **_ours(values))
 
 
 RULES: dict[str, Rule] = {entry.name: entry.metadata["rule"] for entry in fields(Tuning)}
+
+
+def _ours(values: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name in values if str(name).partition(".")[0] not in _OWNED_BY_ROS]
+    return {name: _checked(name, values[name]) for name in names}
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -90,29 +102,55 @@ def _checked(name: str, value: Any) -> Any:
     if isinstance(default, bool):
         return given.flag(name)
     if isinstance(default, str):
-        if given.text(name) not in (rule.options or [value]):
-            raise InputError(f"parameter: {name} cannot be '{value}'; {choices(value, rule.options)}")
-        return value
+        return given.option(name, rule.options) if rule.options else given.text(name)
     assert rule.bounds
     if not rule.bounds[0] <= given.number(name) <= rule.bounds[1]:
         raise given.wrong(name, f"from {rule.allowed}")
     return given.integer(name, least=0) if isinstance(default, int) else float(value)
 
 
-def read_tuning(path: Path) -> Tuning:
-    """From a ROS parameter file: its sections for this node and for every node, in any namespace."""
-    sections = _sections(Fields(read_yaml(path), str(path)), "")
+def read_tuning(path: Path, namespace: str | None = None) -> Tuning:
+    return Tuning().changed(read_parameters(path, namespace))
+
+
+def read_parameters(path: Path, namespace: str | None = None) -> dict[str, Any]:
+    """What a ROS parameter file sets for the node in that namespace, or in any for None. Ours come checked."""
+    file = Fields(read_yaml(path), str(path))
+    sections = [section for name, section in _sections(file) if _is_meant(name, namespace)]
     if not sections:
-        raise InputError(f"{path} has no ros__parameters under '{NODE_NAME}' or '/**'")
+        where = "" if namespace is None else f" for the namespace '/{namespace.strip('/')}'"
+        raise InputError(f"{path} has no ros__parameters under '{NODE_NAME}' or '/**'{where}")
+    values = {name: value for section in sections for name, value in section.values.items()}
     try:
-        return Tuning().changed({name: value for section in sections for name, value in section.values.items()})
+        return values | _ours(values)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise file.error(str(error)) from None
 
 
-def _sections(tree: Fields, name: str, depth: int = 0) -> list[Fields]:
-    if "ros__parameters" in tree:
-        return [tree.section("ros__parameters")] if name.rpartition("/")[2] in (NODE_NAME, "*", "**") else []
-    # Two levels hold a namespace and a node; the bound also keeps YAML's aliases from multiplying.
-    inner = [key for key in tree if isinstance(tree.values[key], Mapping)] if depth < 2 else []
-    return [found for key in inner for found in _sections(tree.section(key), str(key), depth + 1)]
+def _sections(file: Fields) -> list[tuple[str, Fields]]:
+    """Each map of parameters in the order of the file, with its keys joined to a node's name."""
+    found: list[tuple[str, Fields]] = []
+    waiting = [("", file)]
+    for _ in range(_MAX_MAPS):
+        if not waiting:
+            return found
+        name, tree = waiting.pop()
+        inner = [key for key in tree if key != "ros__parameters" and isinstance(tree.values[key], Mapping)]
+        if "ros__parameters" in tree:
+            found.append((name, tree.section("ros__parameters")))
+        if not name or _is_meant(name, None):  # ROS would refuse the file, and a stray `dry_run` must not be lost.
+            for key in (key for key in tree if key != "ros__parameters" and key not in inner):
+                raise tree.error(f"'{key}' must stand under ros__parameters")
+        if len(waiting) + len(inner) > _MAX_MAPS or len(name) > 1000:
+            break
+        for key in reversed(inner):
+            waiting.append((f"{name.rstrip('/')}/{str(key).lstrip('/')}" if name else str(key), tree.section(key)))
+    raise file.error("it has too many sections, or they are nested too deeply")
+
+
+def _is_meant(name: str, namespace: str | None) -> bool:
+    """As ROS has it, where `*` is one part of a name and `**` any number; but the bare name counts everywhere."""
+    if namespace is None or name == NODE_NAME:
+        return name.rpartition("/")[2] in (NODE_NAME, "*", "**")
+    parts = [{"*": r"/\w+", "**": r"(/\w+)*"}.get(part, f"/{re.escape(part)}") for part in name.split("/") if part]
+    return bool(re.fullmatch("".join(parts), f"/{namespace.strip('/')}/{NODE_NAME}".replace("//", "/")))

@@ -15,6 +15,7 @@ from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
 from groot_thor_ros.data.inputs import Instructions
 from groot_thor_ros.data.messages import header_stamp, nanoseconds
+from groot_thor_ros.replay.decoding import decode_together
 from groot_thor_ros.replay.demonstrator import Demonstrator
 from groot_thor_ros.replay.evaluation import Evaluation, Query
 from groot_thor_ros.replay.results import Fault
@@ -94,14 +95,18 @@ class Follower:
 
     def _attempt(self, chunk: Any, wanted: Mapping[str, list[int]], last: bool) -> bool:
         """Whether the chunk is done with. At the `last` attempt it is, even if a frame is missing."""
-        frames = {key: [self._find(key, stamp, last) for stamp in stamps] for key, stamps in wanted.items()}
-        if not all(all(history) for history in frames.values()):
+        frames = {
+            key: [frame for stamp in stamps if (frame := self._find(key, stamp, last))]
+            for key, stamps in wanted.items()
+        }
+        if any(len(frames[key]) < len(stamps) for key, stamps in wanted.items()):
             self._missed += last
             return last
         embodiment, stamp = self._evaluation.policy.embodiment, header_stamp(chunk)
         episode = self._evaluation.results.episode(self._instructions.episode, str(self._bag.path), self._bag.origin)
+        decode_together(frames.values())
         try:
-            images = {key: [frame.pixels for frame in history if frame] for key, history in frames.items()}
+            images = {key: [frame.pixels for frame in history] for key, history in frames.items()}
         except Problem as problem:
             first = Fault(episode.moment(stamp), problem.message)
             self._evaluation.results.faults.setdefault(problem.cause, first).count += 1

@@ -1,6 +1,7 @@
 """One HTML page that needs no other file, no network and no script."""
 
 import base64
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from groot_thor_ros.replay.results import COMPARISONS, CURVES, Episode, Results
 from groot_thor_ros.replay.statistics import Moment
 
 _LEGEND = {"predicted": "predicted", "recorded": "the demonstrator", **COMPARISONS}
+_LONGEST_SIDE = 512
+"""A server's frames come at full size, and would make a page of hundreds of megabytes."""
 
 
 class Picture(NamedTuple):
@@ -61,7 +64,9 @@ def _frames(observation: Observation, images: ImageSettings | None) -> Iterator[
     for camera, history in observation.images.items():
         for age, frame in zip(range(len(history) - 1, -1, -1), history, strict=True):
             seen = _prepared(frame, images) if images else frame
-            data = base64.b64encode(cv2.imencode(".png", seen[..., ::-1])[1].tobytes()).decode()
+            shrink = min(_LONGEST_SIDE / max(seen.shape), 1)
+            shown = cv2.resize(seen, [math.ceil(side * shrink) for side in Size.of(seen)], interpolation=cv2.INTER_AREA)
+            data = base64.b64encode(cv2.imencode(".png", shown[..., ::-1])[1].tobytes()).decode()
             yield camera + ", earlier" * bool(age), Size.of(seen), f"data:image/png;base64,{data}"
 
 

@@ -17,7 +17,10 @@ from groot_thor_ros.replay.results import Results
 def progress_bar() -> Iterator[Callable[[float], None]]:
     """On standard error, if that is a terminal."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal) as bar:
+    if not console.is_terminal:  # In some releases of rich, even a disabled bar leaves an empty line.
+        yield lambda share: None
+        return
+    with Progress(console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("Replaying", total=1)
         yield lambda share: bar.update(task, completed=share)
 

@@ -14,6 +14,7 @@ from groot_thor_ros.core.types import Actions
 from groot_thor_ros.data.bag import Bag
 from groot_thor_ros.data.clock import Message
 from groot_thor_ros.data.inputs import LONGEST_SILENCE, Inputs, recorded_urdf
+from groot_thor_ros.replay.decoding import decode_together
 from groot_thor_ros.replay.demonstrator import Demonstrator
 from groot_thor_ros.replay.evaluation import Evaluation, Query
 from groot_thor_ros.replay.results import Episode, Fault
@@ -120,6 +121,7 @@ class Ticker:
             loop.reset()
 
     def _start(self, job: Job, now: int) -> None:
+        decode_together(job.snapshot.frames.values())
         try:
             query = Query(job.snapshot.stamp, job.step, job.observation, job.seed, job.prefix)
         except Problem as problem:

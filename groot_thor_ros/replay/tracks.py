@@ -11,6 +11,8 @@ from groot_thor_ros.data.clock import Message
 from groot_thor_ros.data.messages import header_stamp, nanoseconds
 
 POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
+_LARGEST = 1e30
+"""Anything larger is damage, whose square would not even be finite."""
 _LONGEST_GAP = 500_000_000
 """Nanoseconds between two measurements across which their values are still interpolated."""
 
@@ -46,13 +48,15 @@ class Track:
             if wanted and stamps:
                 values = np.array(rows)[:, [given.index(names[at]) for at in wanted]]
                 sampled = self._sample(np.array(stamps), values, times)
-                found[:, wanted] = np.where(np.isfinite(sampled), sampled, found[:, wanted])
+                found[:, wanted] = np.where(np.abs(sampled) < _LARGEST, sampled, found[:, wanted])
         return found
 
     def forget(self, before: int) -> None:
-        for times, rows in self._series.values():
+        for names, (times, rows) in list(self._series.items()):
             old = max(bisect_left(times, before) - 1, 0)
             del times[:old], rows[:old]
+            if self._measured and times[-1] < before - _LONGEST_GAP:  # The names may come in ever new orders.
+                del self._series[names]
 
     def _sample(self, stamps: Array, values: Array, times: Array) -> Array:
         before = np.searchsorted(stamps, times, side="right") - 1

@@ -3,9 +3,11 @@
 import gc
 import os
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Callable
+from threading import Thread
 from typing import Any
 
 import rclpy
@@ -156,17 +158,39 @@ class PolicyNode(LifecycleNode):
         service.callback = guarded
 
 
+def _wake_on_signals(executor: SingleThreadedExecutor) -> None:
+    """Python runs a signal's handler only once the executor's wait has ended."""
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach())
+
+    def wake() -> None:
+        with receiver:
+            while receiver.recv(1)[0] not in _ENDING_SIGNALS:
+                pass
+            executor.create_task(int)  # A mere wake-up would not end `spin_once`.
+
+    Thread(target=wake, name="groot_signals", daemon=True).start()
+
+
 def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
     os.environ.update(transport.environment())
     # A thread that wants the interpreter otherwise waits up to 5 ms for it.
     sys.setswitchinterval(0.0005)
+    # Once it has freed a block this large, glibc reuses the memory of frames instead of mapping it anew for each.
+    bytes(31 << 20)
     # rclpy's own handlers would close the context, and with it the way to send a hold.
-    rclpy.init(args=args, signal_handler_options=SignalHandlerOptions.NO)
+    try:
+        rclpy.init(args=args, signal_handler_options=SignalHandlerOptions.NO)
+    except (rclpy_implementation.RCLError, rclpy_implementation.UnknownROSArgsError) as error:
+        print(f"{NODE_NAME}: ROS cannot start with these arguments: {error}", file=sys.stderr)
+        return 2
     node = PolicyNode(load)
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda number, frame: setattr(node, "interrupted_by", signal.Signals(number).name))
     executor = SingleThreadedExecutor()
     executor.add_node(node)
+    _wake_on_signals(executor)
     try:
         while not node.interrupted_by:
             executor.spin_once()

@@ -2,8 +2,10 @@
 
 from array import array
 from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
+import numpy as np
 from builtin_interfaces.msg import Time
 from rclpy.action import ActionClient
 from rclpy.duration import Duration
@@ -28,7 +30,9 @@ class TopicOutput:
         self.output, self._node = output, node
         self._message = interface(output.type)()
         self._fill = getattr(self, f"_fill_{output.type}")
-        self._points: list[Any] = []
+        self._durations: list[Any] = []
+        self._rows: list[tuple[memoryview, slice]] = []
+        """The positions and the velocities of each point, and their places among a command's."""
         self._publisher = node.create_publisher(type(self._message), output.topic, 1)
 
     def send(self, command: Command) -> None:
@@ -45,18 +49,27 @@ class TopicOutput:
         self._node.destroy_publisher(self._publisher)
 
     def _fill_joint_trajectory(self, message: Any, command: Command) -> None:
-        from trajectory_msgs.msg import JointTrajectoryPoint
-
         assert command.times is not None and command.velocities is not None
-        # Building a point costs more than filling it, so they are kept.
-        self._points += [JointTrajectoryPoint() for _ in range(len(command.times) - len(self._points))]
-        rows = command.times.tolist(), command.values.tolist(), command.velocities.tolist()
-        for point, time, positions, velocities in zip(self._points, *rows, strict=False):
-            point.positions, point.velocities = array("d", positions), array("d", velocities)
-            point.time_from_start.sec, point.time_from_start.nanosec = divmod(time, SECOND)
-        message.joint_names, message.points = list(self.output.joints), self._points[: len(command.times)]
+        count, width = command.values.shape
+        if count != len(message.points):
+            self._make_points(message, count, width)
+        numbers = np.concatenate([command.values, command.velocities], axis=1, dtype=float).ravel().data
+        for row, place in self._rows:
+            row[:] = numbers[place]
+        for duration, time in zip(self._durations, command.times.tolist(), strict=True):
+            duration.sec, duration.nanosec = divmod(time, SECOND)
         # A zero stamp means "now" on any clock, so no controller can reject a hold as lying in the past.
         message.header.stamp = to_time(0 if command.hold else command.stamp)
+
+    def _make_points(self, message: Any, count: int, width: int) -> None:
+        """Building them costs far more than writing into their arrays, so they are kept."""
+        from trajectory_msgs.msg import JointTrajectoryPoint
+
+        points = [JointTrajectoryPoint(positions=[0.0] * width, velocities=[0.0] * width) for _ in range(count)]
+        message.joint_names, message.points = list(self.output.joints), points
+        rows = [memoryview(row) for point in message.points for row in (point.positions, point.velocities)]
+        self._rows = [(row, slice(index * width, (index + 1) * width)) for index, row in enumerate(rows)]
+        self._durations = [point.time_from_start for point in message.points]
 
     def _fill_float64_multi_array(self, message: Any, command: Command) -> None:
         message.data = array("d", command.values.tolist())
@@ -72,13 +85,29 @@ class TopicOutput:
         v.x, v.y, v.z, w.x, w.y, w.z = command.values.tolist()
 
 
+class _Client(ActionClient):
+    """rclpy notes a goal only after sending it, and drops an answer that another thread takes before then."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._sending = Lock()
+        super().__init__(*arguments)
+
+    def send_goal_async(self, *arguments: Any, **options: Any) -> Any:
+        with self._sending:
+            return super().send_goal_async(*arguments, **options)
+
+    def take_data(self) -> Any:
+        with self._sending:
+            return super().take_data()
+
+
 class GripperOutput:
     """Goals are sent once, so one that finds no server waits for it."""
 
     def __init__(self, node: Node, output: Output, report: Callable[[Problem], None]) -> None:
         self.output, self._report = output, report
         self._action = interface(output.type)
-        self._client = ActionClient(node, self._action, output.topic)
+        self._client = _Client(node, self._action, output.topic)
         self._unsent: float | None = None
 
     def send(self, command: Command) -> None:

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import rclpy
@@ -28,7 +27,7 @@ from groot_thor_ros.control.robot import MESSAGE_TYPES, Robot
 from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.control.tuning import NODE_NAME
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import Fields
+from groot_thor_ros.core.files import Fields, user_path
 from groot_thor_ros.data.bag import open_bags
 from groot_thor_ros.data.clock import Message
 from groot_thor_ros.data.inputs import LONGEST_SILENCE, Inputs, recorded_urdf
@@ -105,7 +104,7 @@ def _run(node: Node) -> None:
         raise given.wrong("rate", "from 0.001 to 100")
     robot, logger, notes = read_robot(given.text("robot")), node.get_logger(), list[str]()
     episodes = [given.integer("episode", least=0)] if "episode" in given else None
-    with open_bags(Path(given.text("bag")).expanduser(), episodes, notes) as (bag, *others):
+    with open_bags(user_path(given.text("bag")), episodes, notes) as (bag, *others):
         if others:
             raise InputError(f"there are {len(others) + 1} bags in {given.text('bag')}: name one, or give `episode`")
         player, active = Player(node, robot, Inputs(bag, robot, given.text("instruction", ""))), _is_active(node)

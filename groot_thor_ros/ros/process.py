@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,11 @@ class NodeLink:
         self._change_state = peer.create_client(ChangeState, f"{NODE_NAME}/change_state")
         self._instruction = peer.create_publisher(String, f"{NODE_NAME}/instruction", 10)
         peer.create_subscription(DiagnosticArray, "/diagnostics", self._on_diagnostics, 10)
+
+    @property
+    def fault(self) -> str | None:
+        """Its cause and message, if the newest status shows one."""
+        return f"{self.status['cause']}: {self.status['message']}" if self.status.get("state") == "fault" else None
 
     def change_state(self, transition: str, timeout: float = PATIENCE) -> None:
         """`transition` is configure, activate, deactivate or cleanup."""
@@ -123,7 +128,10 @@ def peer_node(name: str, namespace: str) -> Iterator[Node]:
 
 @contextmanager
 def node_process(
-    folder: Path, parameters: Mapping[str, Any], environment: Mapping[str, str] | None = None
+    folder: Path,
+    parameters: Mapping[str, Any],
+    environment: Mapping[str, str] | None = None,
+    program: Sequence[str] = ("-m", "groot_thor_ros.ros.node"),
 ) -> Iterator[NodeProcess]:
     """In a namespace of its own, so that relative topics and the clock reach no robot. Logs to `folder`/node.log."""
     namespace, log, params = f"/simulated_{os.getpid()}", folder / "node.log", folder / "params.yaml"
@@ -132,7 +140,7 @@ def node_process(
     arguments += ["-r", "/clock:=clock"]
     with peer_node("simulator", namespace) as peer, log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "groot_thor_ros.ros.node", *arguments],
+            [sys.executable, *program, *arguments],
             stdout=output,
             stderr=output,
             env={**os.environ, **(environment or {})},

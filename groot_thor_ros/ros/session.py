@@ -1,60 +1,44 @@
 """Everything that exists from configure to cleanup: the policy, the loop, and their topics and timers."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from threading import RLock
-from typing import Any, Protocol
+from typing import Any
 
-from rclpy.clock import Clock, ClockType
 from rclpy.node import Node
 from std_msgs.msg import String
 
 from groot_thor_ros.control.drives import Command
 from groot_thor_ros.control.fit import check_limits
-from groot_thor_ros.control.loop import Actor, Job, Loop, Phase
+from groot_thor_ros.control.loop import Job, Loop, Phase
 from groot_thor_ros.control.problems import SECOND, Cause, Problem
 from groot_thor_ros.control.robot import GRIPPER_TYPES, Robot
 from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.control.tuning import Tuning
+from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.types import Size
 from groot_thor_ros.ros import transport
 from groot_thor_ros.ros.inputs import Inputs, wait_for_description
 from groot_thor_ros.ros.outputs import GripperOutput, TopicOutput
+from groot_thor_ros.ros.pacer import Beat, Pacer
 from groot_thor_ros.ros.reports import INACTIVE, LogBridge, Reports, Status, Timing, Timings
 from groot_thor_ros.ros.worker import Worker
 
 CLOSE_WAIT = 5.0
 INSTRUCTION_LIFE = 5.0
 """Seconds. An instruction may race with activation, but one from long ago must not set the robot off."""
-_STEADY = Clock(clock_type=ClockType.STEADY_TIME)
 
 
-class Engine(Protocol):
-    name: str
-    precision: str
-
-
-class NodePolicy(Actor, Protocol):
-    """What the node needs of a policy."""
-
-    @property
-    def backend(self) -> Engine: ...
-
-    def warm_up(self, sizes: Mapping[str, Size]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-Loader = Callable[..., NodePolicy]
+Loader = Callable[..., BasePolicy]
 """Takes the arguments of `load_policy`."""
 
 
 class Session:
-    """The executor and the worker both drive the loop, under one lock that inference does not hold."""
+    """The ticks, the executor and the worker all drive the loop, under one lock that inference does not hold."""
 
     def __init__(self, node: Node, reports: Reports, interrupted: Callable[[], bool]) -> None:
         self._node, self._reports, self._interrupted = node, reports, interrupted
@@ -62,11 +46,12 @@ class Session:
         self._lock = RLock()
         self._worker = Worker()
         self._owned = ExitStack()
-        self._policy: NodePolicy | None = None
+        self._policy: BasePolicy | None = None
         self._outputs: dict[str, TopicOutput | GripperOutput] = {}
         self._grippers: list[GripperOutput] = []
-        self._timers: list[Any] = []
-        self._head_start = self._instructed = 0.0
+        self._timers: list[Callable[[], object]] = []
+        """What stops each of them."""
+        self._instructed = 0.0
         self._timings = Timings()
         self._stopped_by: Problem | None = None
         self._unheard: list[str] = []
@@ -84,6 +69,8 @@ class Session:
         self._inputs = Inputs(self._node, robot, policy.embodiment)
         self._owned.callback(self._inputs.close)
         self.loop = Loop(robot, policy, tuning, self._send, self._inputs.take)
+        if not self._simulated():  # Simulated time may run in lockstep, where a tick must see all that came before it.
+            self._inputs.read_ahead(lambda: self.active and self.loop.state in (Phase.WAITING, Phase.RUNNING))
         for output in () if tuning.dry_run else robot.outputs.values():
             if output.type in GRIPPER_TYPES:
                 self._grippers.append(GripperOutput(self._node, output, self._on_problem))
@@ -202,8 +189,8 @@ class Session:
             check_limits(robot)  # The loop does so too, but only after the weights have loaded.
         return robot
 
-    def _load(self, load: Loader, robot: Robot, tuning: Tuning) -> NodePolicy:
-        options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
+    def _load(self, load: Loader, robot: Robot, tuning: Tuning) -> BasePolicy:
+        options = tuning.policy_options | robot.policy_options
         self._policy = load(robot.policy, server=robot.server, **options)
         return self._policy
 
@@ -223,22 +210,28 @@ class Session:
                 raise InputError("interrupted")
         return future.result()
 
+    def _simulated(self) -> bool:
+        return self._node.get_parameter("use_sim_time").value
+
     def _start_timers(self) -> None:
-        # Simulated time paces the loop. The wall clock does not, as a step back in it would stall every timer.
-        simulated, period = self._node.get_parameter("use_sim_time").value, 1 / self.loop.tuning.rate_hz
-        every = partial(self._node.create_timer, clock=self._clock if simulated else _STEADY)
+        period = 1 / self.loop.tuning.rate_hz
+        lead = min(max(period / 10, 0.0015), 0.004)
         rates = {name: link.output.rate_hz for name, link in self._outputs.items() if link.output.rate_hz}
-        self._timers = [every(1 / rate, partial(self._on_stream, name)) for name, rate in rates.items()]
-        if not simulated:
-            # Timers keep their phase. This one reads the backlog just before each tick, which then only tops it up.
-            self._timers.append(every(period, self._on_intake))
-            time.sleep(min(max(period / 10, 0.0015), 0.004))
-        self._timers.append(every(period, self._on_tick))
-        self._head_start = 0 if simulated else min(0.001, 0.25 / max(rates.values(), default=1))
+        beats = [Beat(1 / rate, partial(self._on_stream, name), lead) for name, rate in rates.items()]
+        beats.append(Beat(period, self._on_tick))
+        if self._simulated():
+            timers = [self._node.create_timer(beat.period, beat.call) for beat in beats]
+            self._timers = [partial(self._node.destroy_timer, timer) for timer in timers]
+        else:
+            # The backlog of states is read just before each tick, which then only tops it up.
+            self._timers = [Pacer([*beats, Beat(period, self._on_intake, lead)], self._lock, self._log_error).cancel]
 
     def _stop_timers(self) -> None:
         while self._timers:
-            self._node.destroy_timer(self._timers.pop())
+            self._timers.pop()()
+
+    def _log_error(self, error: Exception) -> None:
+        self._node.get_logger().error("".join(traceback.format_exception(error)), throttle_duration_sec=1)
 
     def _now(self) -> int:
         return self._clock.now().nanoseconds
@@ -296,15 +289,12 @@ class Session:
             self.loop.listen(now)
 
     def _on_tick(self) -> None:
-        began, job = time.perf_counter(), None
+        began = time.perf_counter()
         with self._driving() as now:
             if job := self.loop.tick(now):
                 self._worker.submit(partial(self._infer, job, began))
             for gripper in self._grippers if self.loop.state is Phase.RUNNING else ():
                 gripper.retry()
-        if job:
-            # The executor's bookkeeping can wait until the worker has set the GPU going.
-            time.sleep(self._head_start)
 
     def _infer(self, job: Job, began: float) -> None:
         """On the worker, which publishes the answer itself rather than wait for the executor to wake."""

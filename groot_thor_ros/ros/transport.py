@@ -44,6 +44,6 @@ def advice() -> str | None:
 
 def isolate() -> None:
     """Keep this process and its children on loopback, whatever the user has set up for a real robot."""
-    for name in (*_USERS_SETTINGS, "ROS_STATIC_PEERS", "ROS_DISCOVERY_SERVER"):
+    for name in (*_USERS_SETTINGS, "ROS_STATIC_PEERS", "ROS_DISCOVERY_SERVER", "CYCLONEDDS_URI"):
         os.environ.pop(name, None)
     os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"

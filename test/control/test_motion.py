@@ -79,6 +79,19 @@ def test_rtc_and_blend_smooth_what_replacing_does_not():
     assert max(peak_jerk("rtc"), peak_jerk("blend")) < peak_jerk("replace") / 5
 
 
+@pytest.mark.parametrize("chunking", ["rtc", "blend"])
+@pytest.mark.parametrize(("usual", "once"), [(0.04, 0.2), (0.04, 0.47), (0.26, 0.26)])
+def test_an_answer_that_is_late_or_comes_as_the_last_chunk_runs_out_makes_no_lunge(chunking, usual, once):
+    random = np.random.default_rng(0)
+    policy = scripted(lambda t: wave(t) + random.normal(0, 0.03, 6))
+    rig = Rig(policy=policy, latency=usual, chunking=chunking).start().run(1.5)
+    rig.latency, count = once, len(rig.chunks)
+    rig.run_until(lambda: len(rig.chunks) > count)
+    rig.latency = usual
+    path = path_of(rig.run(1), skip=1.5)[1]
+    assert not rig.holds and np.abs(np.diff(path, 3, axis=0)).max() / 0.01**3 < 3000
+
+
 @pytest.mark.parametrize(("latency", "frozen"), [(0.01, 2), (0.04, 3), (0.12, 5)])
 def test_the_prefix_is_the_last_plan_resampled_and_covers_the_inference(latency, frozen):
     rig = Rig(latency=latency).start().run(2)

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,7 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 from support.rig import JOINTS, MS, header, image, joint_state, make_embodiment, make_robot, numbers, pose
 
-from groot_thor_ros.control.frames import arrange
+from groot_thor_ros.control.frames import arrange, decode_ahead
 from groot_thor_ros.control.observer import Observer
 from groot_thor_ros.control.problems import SECOND, Problem
 from groot_thor_ros.control.robot import Camera
@@ -165,6 +167,16 @@ def test_history_has_the_data_sets_spacing_and_must_fill(speed, frames_back):
     assert observer.problem(now + SECOND).cause == "filling_history"
 
 
+def test_stamps_in_the_wrong_unit_do_not_fill_the_memory():
+    observer, kept = Observer(make_robot(), make_embodiment(frame_offsets=[-15, 0])), weakref.WeakSet()
+    for frame in range(300):
+        message = type("Image", (), vars(image(1 + frame * 33, PICTURE)))
+        kept.add(message)
+        observer.receive(CAMERA, message, T + frame * 33 * MS)
+    gc.collect()
+    assert len(kept) == 2
+
+
 def test_a_still_picture_is_frozen_only_once_the_robot_has_moved():
     observer = observe()
     for frame in range(100):
@@ -189,12 +201,14 @@ def test_a_placeholder_picture_is_reported_but_allowed():
     assert observer.problem(now) is None and "only ever shown a blank picture" in observer.warnings()[0]
 
 
-def test_a_camera_that_froze_before_the_start_is_frozen():
-    observer = Observer(make_robot(), make_embodiment())
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_camera_that_froze_before_the_start_is_frozen(ahead):
+    observer = Observer(robot := make_robot(), make_embodiment())
     for frame in range(50):
         now = T + frame * 30 * MS
         observer.receive("/joint_states", joint_state(now, JOINTS, [frame / 50] * 6), now)
-        observer.receive(CAMERA, image(now, PICTURE), now)
+        message = image(now, PICTURE)
+        observer.receive(CAMERA, decode_ahead(robot.cameras.values(), message) if ahead else message, now)
     assert observer.problem(now).cause == "frozen_camera"
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from support.controller import SECOND, sample
@@ -57,6 +57,15 @@ def test_velocities_stop_short_of_a_limit_and_a_hold_is_zero():
     rig.joints_on = False
     rig.run(0.4)
     assert rig.holds == [rig.commands[-1]] and not rig.commands[-1].values.any() and rig.position[0] <= 1.5
+
+
+def test_a_velocity_stays_inside_until_the_tick_that_finds_its_state_stale():
+    policy = ScriptedPolicy(make_embodiment(), lambda t: [1, 0, 0, 0, 0, 0])
+    rig = Rig(VELOCITY, policy, rate_hz=5, state_timeout=0.21)
+    rig.position[0] = 1.3
+    rig.start().run_until(lambda: rig.commands)
+    rig.joints_on = False
+    assert rig.run(1).cause == "stale_state" and 1.4 < rig.position[0] <= 1.5
 
 
 def test_gripper_goals_are_sent_on_change_and_never_by_a_hold():
@@ -222,6 +231,7 @@ def test_no_velocity_passes_a_limit_or_drives_a_joint_past_one(mishaps, seed):
 
 
 @given(MISHAPS, st.integers(0, 2**32), st.sampled_from(["absolute", "delta"]))
+@example(["shove", "shove", "jump"], 4, "absolute")
 def test_no_pose_passes_a_limit(mishaps, seed, mode):
     rig = tool_rig(
         POSE | {"outputs.eef.mode": mode, "outputs.eef.scale": 1 if mode == "absolute" else 10}, wave

@@ -67,3 +67,28 @@ def test_only_this_nodes_sections_of_a_file_count(tmp_path):
     path.write_text(json.dumps({"groot_polcy": section(speed=0.5)}))
     with pytest.raises(InputError, match="no ros__parameters under 'groot_policy'"):
         read_tuning(path)
+
+
+def test_a_section_for_another_namespace_is_not_taken_for_ours(tmp_path):
+    (path := tmp_path / "params.yaml").write_text("/left/groot_policy: {ros__parameters: {dry_run: true}}")
+    assert read_tuning(path, "left").dry_run and read_tuning(path).dry_run
+    with pytest.raises(InputError, match=r"no ros__parameters .* for the namespace '/'"):
+        read_tuning(path, "")
+    path.write_text("groot_policy: {ros__parameters: {dry_run: true}}")
+    assert read_tuning(path, "left").dry_run
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("groot_policy:\n  ros__parameters:\n    speed: 0.5\n  dry_run: true", "'dry_run' must stand under"),
+        ("groot_policy:\n  ros__parameters:\n    speed: 0.5\ndry_run: true", "'dry_run' must stand under"),
+        ("a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}}}\n" for n in range(60)), "too many"),
+        ("a: &a {b: *a}", "too deeply"),
+    ],
+    ids=["under the node", "at the top", "multiplying", "endless"],
+)
+def test_a_misshapen_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "params.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_tuning(path)

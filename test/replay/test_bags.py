@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import cv2
 import numpy as np
 import pytest
 from support.recordings import (
@@ -89,6 +90,23 @@ def test_only_the_frames_that_are_used_are_decoded(replay, tiny_checkpoint, tmp_
     monkeypatch.setattr(frames, "decode_compressed", lambda message: decoded.append(message) or decode(message))
     result = replay(write_bag(tmp_path / "bag", encoding="jpeg"), "--robot", robot, *SELDOM)
     assert (result["inferences"], len(decoded), result["frames"]) == (4, 8, {"front": 30, "wrist": 30})
+
+
+def test_jpeg_frames_reach_their_own_cameras_and_a_corrupt_one_is_named(replay, tiny_checkpoint, tmp_path):
+    def cut(topic, seconds, message):
+        if topic == FRONT and round(seconds * 30) == 24:
+            message.data = message.data[:-40]
+        return message
+
+    def as_decoded(number, size, camera):
+        data = cv2.imencode(".jpg", picture(number, size, camera)[..., ::-1])[1]
+        return cv2.imdecode(data, cv2.IMREAD_COLOR)[..., ::-1]
+
+    jpeg = write_robot(tmp_path / "jpeg.yaml", tiny_checkpoint, camera=", type: compressed_image")
+    raw = write_robot(tmp_path / "raw.yaml", tiny_checkpoint)
+    result = replay(write_bag(tmp_path / "jpeg", encoding="jpeg", edit=cut), "--robot", jpeg)
+    assert result["joints"] == replay(write_bag(tmp_path / "raw", draw=as_decoded, edit=cut), "--robot", raw)["joints"]
+    assert f"camera 'front' on {FRONT}: corrupt image" in result["faults"]["bad_image"]["message"]
 
 
 def test_the_governor_limits_what_is_commanded(replay, bag, robot, tmp_path):
@@ -240,6 +258,7 @@ def rename_jaw(topic, seconds, message):
         ({}, ["--max-error", "nan"], "expected a number"),
         ({}, ["--against", "/no/such/checkpoint"], "no checkpoint folder"),
         ({}, ["--output-bag", "."], "exists"),
+        ({}, ["--params", "~no_such_user/a.yaml"], "cannot read ~no_such_user"),
     ],
 )
 def test_bad_input_is_named_in_one_line(command, robot, tmp_path, options, words, cause):

@@ -58,12 +58,12 @@ def test_policies_of_different_kinds_are_not_compared(command, dataset, robot, t
     assert status == 2 and "differ in their action steps" in err
 
 
-def test_a_served_policy_gives_the_same_numbers(replay, dataset, robot, tiny_checkpoint, tmp_path):
+def test_a_servers_large_frames_are_shown_small(replay, tiny_checkpoint, tmp_path):
+    robot = write_robot(tmp_path / "robot.yaml", tiny_checkpoint, size=(1024, 768))
     with serving(load_policy(tiny_checkpoint, embodiment="new_embodiment")) as address:
-        words = ["--policy", address, "--against", tiny_checkpoint, "--episodes", 2, "--report", tmp_path]
-        result = replay(dataset, "--robot", robot, *words)
-    assert (result["policy"]["backend"], result["against"]["worst"]) == ("remote", 0)
-    assert "front, 64x48" in Page(tmp_path / "index.html").text
+        replay(write_bag(tmp_path / "bag", seconds=0.1), "--robot", robot, "--policy", address, "--report", tmp_path)
+    page = Page(tmp_path / "index.html")
+    assert "front, 1024x768" in page.text and page.first_image().shape == (384, 512, 3)
 
 
 def test_a_published_data_set(replay, shared, tmp_path):
@@ -90,6 +90,10 @@ class Page(HTMLParser):
     def values(self, tag, attribute):
         return [attributes.get(attribute) for name, attributes in self.tags if name == tag]
 
+    def first_image(self):
+        data = base64.b64decode(self.values("img", "src")[0].partition(",")[2])
+        return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+
 
 def test_the_report_stands_alone_and_keeps_text_as_text(replay, tiny_checkpoint, tmp_path):
     hostile = '</q><script>alert("{{ 7*7 }}")</script>'
@@ -107,8 +111,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(replay, tiny_checkpoint,
     assert not any("nan" in path for path in page.values("path", "d"))
 
     assert all(source.startswith("data:image/png;base64,") for source in page.values("img", "src"))
-    data = base64.b64decode(page.values("img", "src")[0].partition(",")[2])
-    seen = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+    seen = page.first_image()
     assert seen.shape == (64, 96, 3)
     np.testing.assert_array_equal([seen[3, 40], seen[-3, 40]], [(30, 40, 200), (200, 40, 30)])
 

@@ -1,5 +1,7 @@
 """What counts as the demonstrator's action, for each kind of output."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -80,6 +82,17 @@ def test_the_action_that_would_have_given_the_recording(replay, folder, tmp_path
     for message in written["/replay/recorded"]:
         span = {"absolute": seconds_of(message), "delta": 0.1, "velocity": 1}[mode]
         np.testing.assert_allclose(message.position, factor * SPEEDS * span, atol=1e-6)
+
+
+def test_measurements_in_ever_new_orders_are_forgotten_and_vast_ones_are_unknown(tmp_path):
+    track = Track("joint_state", measured=True)
+    with bag_writer(tmp_path / "bag") as bag:
+        for second, names in enumerate(permutations("abcd"), 1):
+            values = np.array([1e300 if name == "d" else ord(name) for name in names])
+            track.receive(Message(now := second * 10**9, now, "", bag.joints(now, values, names)))
+            track.forget(now)
+    assert len(track._series) == 1
+    np.testing.assert_array_equal(track.at(np.array([now]), ("a", "d")), [[ord("a"), np.nan]])
 
 
 def test_a_trajectory_replaces_the_rest_of_the_last(tmp_path):

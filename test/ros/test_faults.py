@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.controller import SECOND
 from support.policies import ScriptedPolicy
-from support.rig import make_embodiment
+from support.rig import image, make_embodiment
 
 from groot_thor_ros.core.errors import BackendError
 
@@ -86,6 +86,19 @@ def test_bad_answer(dds_rig, capfd, latency, cause):
     rig.policy.error = BackendError("out of memory") if cause == "backend_failed" else None
     rig.run_until(lambda: len(rig.policy.calls) > calls)
     expect_stop(rig, capfd, cause, 0, naming="out of memory" if rig.policy.error else "single_arm")
+
+
+def test_an_image_past_the_size_limit(dds_rig, capfd):
+    rig = moving(dds_rig, 0.038)
+    rig.cameras_on = False
+    rig.deliver("/front/image_raw", image(rig.now + 1, np.zeros((2, 8193, 3), np.uint8)))
+    expect_stop(rig, capfd, "bad_image", 0, naming="2 to 8192 pixels")
+
+
+def test_an_instruction_past_the_length_limit(dds_rig, capfd):
+    rig = moving(dds_rig, 0.038)
+    rig.instruct("go " * 100_000)
+    expect_stop(rig, capfd, "bad_instruction", 0, naming="too long")
 
 
 def test_hung_back_end(dds_rig, capfd):

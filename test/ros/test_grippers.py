@@ -3,8 +3,11 @@ import hashlib
 import os
 import subprocess
 import sys
+import threading
+import time
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.outputs import GRIPPER
@@ -98,6 +101,27 @@ def test_a_goal_does_not_outlive_a_stop(dds_rig, serve):
     rig.run(0.2).instruct("let go")
     rig.run_until(lambda: goals)
     assert list(goals[0].position) == [-0.25]
+
+
+def test_a_rejection_counts_that_comes_before_rclpy_has_noted_the_goal(dds_rig, serve, monkeypatch):
+    from rclpy.action import client
+
+    rig = closing(dds_rig)
+    goals, future = serve(rig, accept=False), client.Future
+    rig.activate().wait(rig.node._session._grippers[0].is_heard)
+
+    def late_future():
+        time.sleep(0.3)  # The executor has the answer by then.
+        return future()
+
+    monkeypatch.setattr(client, "Future", late_future)
+    sender = threading.Thread(target=rig.node._session._grippers[0].send, args=[SimpleNamespace(values=[0.5])])
+    problems = []
+    rig.node._session._grippers[0]._report = problems.append
+    sender.start()
+    rig.wait(lambda: problems)
+    sender.join()
+    assert len(goals) == 1 and problems[0].cause == "goal_rejected"
 
 
 def test_a_rejected_goal_stops_the_arm(dds_rig, serve):

@@ -12,6 +12,7 @@ import pytest
 
 pytest.importorskip("rclpy")
 
+import rclpy
 from rcl_interfaces.srv import SetParameters
 from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
@@ -24,7 +25,7 @@ from support.policies import ScriptedPolicy, wave
 from support.rig import ARM_KEYS, JOINTS, make_embodiment
 
 from groot_thor_ros import Observation, Prefix, load_policy
-from groot_thor_ros.control.tuning import RULES
+from groot_thor_ros.control.tuning import RULES, read_parameters
 from groot_thor_ros.model.synthetic import Robot, write_checkpoint
 from groot_thor_ros.ros import inputs, reports, session
 
@@ -166,6 +167,20 @@ def test_a_missing_clock_is_named(dds_rig):
     rig.step()
     assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_activate() == SUCCESS
     assert "nothing has come on /clock" in rig.report["warnings"]
+
+
+@pytest.mark.parametrize("namespace", ["", "left", "/cell/left"])
+def test_a_parameter_file_reads_as_ros_reads_it(context, tmp_path, namespace):
+    names = ["/**", "/*", "/*/groot_policy", "/**/left/*", "/left/groot_policy", "/groot_policy", "/right/groot_policy"]
+    own = "speed", "blend_time", "camera_timeout", "state_timeout", "frozen_timeout", "tracking_error", "state_margin"
+    lines = [f"{name}: {{ros__parameters: {{{key}: 0.7}}}}" for name, key in zip(names, own, strict=True)]
+    lines.append("cell: {left: {groot_policy: {ros__parameters: {speed: 0.1, use_sim_time: true}}}}")
+    (path := tmp_path / "params.yaml").write_text("\n".join(lines))
+    arguments = ["--ros-args", "--params-file", str(path)]
+    node = rclpy.create_node("groot_policy", context=context, namespace=namespace, cli_args=arguments)
+    expected = {name: parameter.value for name, parameter in node._parameter_overrides.items()}
+    node.destroy_node()
+    assert read_parameters(path, namespace) == expected and len(expected) > 2
 
 
 def test_every_parameter_is_described(dds_rig):

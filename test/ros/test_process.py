@@ -16,7 +16,9 @@ import rclpy
 from diagnostic_msgs.msg import DiagnosticArray
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
+from rcl_interfaces.srv import SetParameters
 from rclpy.executors import SingleThreadedExecutor
+from rclpy.parameter import Parameter
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.controller import SECOND, TrajectoryController
@@ -44,7 +46,7 @@ PATIENT = dict.fromkeys(("camera_timeout", "state_timeout", "inference_timeout")
 class Session:
     """A node process, and an arm that follows it."""
 
-    def __init__(self, context, path, command):
+    def __init__(self, context, path, command, settings):
         self.peer = peer = rclpy.create_node("arm", context=context, enable_rosout=False)
         self.executor = SingleThreadedExecutor(context=context)
         self.executor.add_node(peer)
@@ -61,7 +63,7 @@ class Session:
         self._random = np.random.default_rng(0)
         peer.create_timer(0.02, self._sense)
 
-        settings = {"robot": path, "tracking_timeout": 0, **PATIENT}
+        settings = {"robot": path, "tracking_timeout": 0, **PATIENT, **settings}
         arguments = [word for name, value in settings.items() for word in ("-p", f"{name}:={value}")]
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(
@@ -77,6 +79,13 @@ class Session:
         self.wait(future.done)
         return future.result().success
 
+    def set(self, name, value):
+        client = self.peer.create_client(SetParameters, "/groot_policy/set_parameters")
+        self.wait(client.service_is_ready)
+        future = client.call_async(SetParameters.Request(parameters=[Parameter(name, value=value).to_parameter_msg()]))
+        self.wait(future.done)
+        return future.result().results[0].successful
+
     def start(self):
         self.wait(lambda: self.reports)  # By now each side has found the other.
         assert self.change(Transition.TRANSITION_CONFIGURE) and self.change(Transition.TRANSITION_ACTIVATE)
@@ -90,6 +99,7 @@ class Session:
 
     def end(self, number):
         self.process.send_signal(number)
+        self.signalled = time.time_ns()
         self.wait(lambda: self.process.poll() is not None)
         return self.process.stderr.read()
 
@@ -111,8 +121,10 @@ class Session:
         now = time.time_ns()
         self._joints.publish(to_ros(joint_state(now, JOINTS, self.controller.update(now))))
         self._camera.publish(to_ros(image(now, self._random.integers(0, 256, (24, 32, 3), np.uint8))))
-        self._instruction.publish(String(data="pick up the cube"))
-        if self.reports and self.reports[-1].startswith("fault: clock_jump"):  # The machine stalled the node.
+        # Once it runs, the node is left alone: every instruction would wake its executor.
+        if self.reports and self.reports[-1].startswith("idle"):
+            self._instruction.publish(String(data="pick up the cube"))
+        elif self.reports and self.reports[-1].startswith("fault: clock_jump"):  # The machine stalled the node.
             self._instruction.publish(String())
 
 
@@ -131,8 +143,8 @@ def robot_file(tmp_path_factory):
 def launch(context, robot_file):
     sessions = []
 
-    def start(*command):
-        sessions.append(Session(context, robot_file, command))
+    def start(*command, **settings):
+        sessions.append(Session(context, robot_file, command, settings))
         return sessions[-1]
 
     yield start
@@ -146,6 +158,8 @@ def expect_hold(session, number):
     session.wait(lambda: session.trajectories[-1][0] == 0 and any("shutdown" in report for report in session.reports))
     _, _, positions, velocities = session.trajectories[-1]
     assert not np.ptp(positions, axis=0).any() and not velocities.any()
+    # Each tick gives a trajectory, which the node stamps.
+    assert sum(stamp > session.signalled for stamp, *_ in session.trajectories) <= 2
     assert log.count(f"the node got {number.name}") == 1 and "Traceback" not in log
     return log
 
@@ -154,6 +168,9 @@ def test_a_checkpoint_drives_the_arm_until_sigint(launch):
     session = launch(*NODE)
     session.start()
     assert not session.change(Transition.TRANSITION_ACTIVATE)
+    assert session.set("rate_hz", 20.0)
+    count = session.controller.accepted
+    session.wait(lambda: session.controller.accepted > count + 8)
     session.wait(lambda: np.abs(session.controller.reference).max() > 0.01)
     log = expect_hold(session, signal.SIGINT)
     assert session.process.returncode == 0
@@ -162,12 +179,26 @@ def test_a_checkpoint_drives_the_arm_until_sigint(launch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 @pytest.mark.parametrize("latency", [0.038, 0.12, 1e6])
-def test_a_signal_holds_the_arm_whatever_the_back_end_is_doing(launch, number, latency):
+def test_a_signal_holds_the_arm_within_two_ticks_whatever_the_back_end_is_doing(launch, number, latency):
     session = launch("-c", SCRIPTED.format(latency=latency))
     session.start()
     log = expect_hold(session, number)
     assert ("has not returned" in log) == (session.process.returncode == 1)
     assert latency < 1 or "has not returned" in log
+
+
+def test_the_ticks_hold_the_arm_while_the_back_end_hangs(launch):
+    session = launch("-c", SCRIPTED.format(latency=1e6), inference_timeout=2)
+    session.start()
+    session.wait(lambda: session.reports[-1].startswith("fault: backend_hung") and session.trajectories[-1][0] == 0)
+    assert not session.trajectories[-1][3].any()
+
+
+def test_a_parameter_file_that_ros_cannot_read_is_named(tmp_path):
+    (path := tmp_path / "params.yaml").write_text("groot_policy: {dry_run: true}")
+    command = [sys.executable, *NODE, "--ros-args", "--params-file", path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert ended.returncode == 2 and "params.yaml" in ended.stderr and "Traceback" not in ended.stderr
 
 
 def test_a_killed_node_without_generated_messages_leaves_the_arm_at_rest(launch):
