@@ -19,7 +19,9 @@ endif()
 # The generator has already called ament_python_install_package, which allows one call for each name.
 # Its empty __init__.py goes first: install() skips a file whose time is within a second of the source's.
 set(python_package ${PYTHON_INSTALL_DIR}/${PROJECT_NAME})
-install(CODE "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${python_package}/__init__.py\")")
+if(NOT AMENT_CMAKE_SYMLINK_INSTALL)  # Links are made before any such code runs, and always replace a file.
+  install(CODE "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${python_package}/__init__.py\")")
+endif()
 install(DIRECTORY ${PROJECT_NAME}/ DESTINATION ${python_package} PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY config launch DESTINATION share/${PROJECT_NAME} PATTERN __pycache__ EXCLUDE)
 

@@ -2,9 +2,10 @@
 <?xml-model href="http://download.ros.org/schema/package_format3.xsd" schematypens="http://www.w3.org/2001/XMLSchema"?>
 <package format="3">
   <name>groot_thor_ros</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>NVIDIA's GR00T vision-language-action models on a ROS 2 robot.</description>
-  <maintainer email="groot_thor_ros@example.org">The groot_thor_ros project</maintainer>
+  <!-- The format requires an address, and the project has no mailbox: .invalid is reserved for that. -->
+  <maintainer email="no-mailbox@groot-thor-ros.invalid">The groot_thor_ros project</maintainer>
   <license file="LICENSE">Apache-2.0</license>
 
   <buildtool_depend>ament_cmake</buildtool_depend>
@@ -32,7 +33,6 @@
 
   <!-- PyTorch must match the device, and some libraries come from pip: see docs/install.md. -->
   <exec_depend>python3-jinja2</exec_depend>
-  <exec_depend>python3-msgpack</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>
   <exec_depend>python3-rich</exec_depend>

@@ -11,7 +11,7 @@ from launch.substitutions import LaunchConfiguration
 from launch_ros.actions import Node, SetRemap
 from launch_ros.parameter_descriptions import ParameterValue
 
-from groot_thor_ros.demo.task import ROBOT_FILE
+from groot_thor_ros.demo.task import ON_ONE_CORE, ROBOT_FILE
 from groot_thor_ros.ros import transport
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
@@ -47,9 +47,8 @@ def start(context: LaunchContext) -> list:
         output="screen",
         on_exit=finish,
     )
-    # A tiny network gains nothing from threads.
-    surroundings = [SetRemap("/clock", f"{NAMESPACE}/clock"), SetEnvironmentVariable("OMP_NUM_THREADS", "1")]
-    return [GroupAction([*surroundings, policy]), simulator]
+    environment = [SetEnvironmentVariable(name, value) for name, value in ON_ONE_CORE.items()]
+    return [GroupAction([SetRemap("/clock", f"{NAMESPACE}/clock"), *environment, policy]), simulator]
 
 
 def finish(event, context: LaunchContext) -> None:

@@ -1,19 +1,23 @@
 """Starts the policy node and, unless told otherwise, configures and activates it."""
 
+import sys
 from pathlib import Path
 
 from launch.actions import DeclareLaunchArgument, EmitEvent, LogInfo, OpaqueFunction, RegisterEventHandler
 from launch.conditions import IfCondition
+from launch.event_handlers import OnProcessExit
 from launch.events import matches_action
 from launch.substitutions import LaunchConfiguration
 from launch_ros.actions import LifecycleNode
 from launch_ros.event_handlers import OnStateTransition
 from launch_ros.events.lifecycle import ChangeState
 from launch_ros.parameter_descriptions import ParameterValue
+from launch_ros.utilities import prefix_namespace
 from lifecycle_msgs.msg import Transition
 
-from groot_thor_ros.control.tuning import NODE_NAME, read_tuning
-from groot_thor_ros.core.files import read_yaml
+from groot_thor_ros.control.tuning import NODE_NAME, read_parameters
+from groot_thor_ros.core.errors import choices
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.ros import transport
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
@@ -22,7 +26,8 @@ ARGUMENTS = {
     "robot": ("", "The robot file. May be left out if params_file sets it."),
     "params_file": (str(share_folder() / "config" / "policy.yaml"), "The node's parameters."),
     "namespace": ("", "The node's namespace."),
-    "use_sim_time": ("false", "Take the time from /clock."),
+    "dry_run": ("false", "Command nothing, whatever params_file says."),
+    "use_sim_time": ("false", "Take the time from /clock, whatever params_file says."),
     "autostart": ("true", "Configure and activate the node. It moves nothing until it has an instruction."),
     "log_level": ("info", "debug, info, warn, error or fatal."),
 }
@@ -37,15 +42,22 @@ def generate_launch_description() -> LaunchDescription:
 
 
 def start(context: LaunchContext) -> list:
+    refuse_strays(context)
     given = {name: LaunchConfiguration(name).perform(context) for name in ARGUMENTS}
-    autostart, use_sim_time = (IfCondition(given[name]).evaluate(context) for name in ("autostart", "use_sim_time"))
+    autostart = IfCondition(given["autostart"]).evaluate(context)
+    # A file that includes this one may have pushed a namespace.
+    namespace = prefix_namespace(context.launch_configurations.get("ros_namespace"), given["namespace"] or None) or ""
+    values = parameters(given, namespace, context)
+    if autostart and not values.get("robot"):
+        raise ValueError("give robot:=FILE; `groot_thor init` writes one")
+    logger = ".".join([*filter(None, namespace.split("/")), NODE_NAME])
     node = LifecycleNode(
         package="groot_thor_ros",
         executable="policy_node",
         name=NODE_NAME,
         namespace=given["namespace"],
-        parameters=[*parameters(given, autostart), {"use_sim_time": use_sim_time}],
-        ros_arguments=["--log-level", f"{logger(given['namespace'])}:={given['log_level']}"],
+        parameters=[literal(values)],
+        ros_arguments=["--log-level", f"{logger}:={given['log_level']}"],
         additional_env=transport.environment(),
         output="screen",
     )
@@ -53,17 +65,22 @@ def start(context: LaunchContext) -> list:
     return [*advice, node, *(bring_up(node) if autostart else [])]
 
 
-def parameters(given: dict[str, str], autostart: bool) -> list:
-    """ROS ignores a file that is missing or names another node, and `dry_run: true` with it. Here that is an error."""
-    path = Path(given["params_file"]).expanduser()
-    if not (read_tuning(path).robot or given["robot"]) and autostart:
-        raise ValueError("give robot:=FILE; `groot_thor init` writes one")
-    sources: list = [path]
-    if given["namespace"]:  # A section under the bare name would match only outside a namespace.
-        sources.append(read_yaml(path).get(NODE_NAME, {}).get("ros__parameters", {}))
+def refuse_strays(context: LaunchContext) -> None:
+    """Launch ignores an argument that nobody reads, such as `speed:=0.2`. A file that includes this one has its own."""
+    if Path(__file__).name in (Path(word).name for word in sys.argv):
+        for name in {word.partition(":=")[0] for word in context.argv} - {*ARGUMENTS}:
+            raise ValueError(
+                f"there is no argument '{name}', and parameters go in params_file; {choices(name, ARGUMENTS)}"
+            )
+
+
+def parameters(given: dict[str, str], namespace: str, context: LaunchContext) -> dict:
+    """ROS would ignore a file that is missing or names another node, and `dry_run: true` with it, so it gets values."""
+    values = read_parameters(user_path(given["params_file"]), namespace)
+    values |= {name: True for name in ("dry_run", "use_sim_time") if IfCondition(given[name]).evaluate(context)}
     if given["robot"]:
-        sources.append({"robot": str(Path(given["robot"]).expanduser().absolute())})
-    return [source if source is path else literal(source) for source in sources if source]
+        values["robot"] = str(user_path(given["robot"]).absolute())
+    return values
 
 
 def literal(values: dict) -> dict:
@@ -71,12 +88,9 @@ def literal(values: dict) -> dict:
     return {name: ParameterValue(each, value_type=str) if type(each) is str else each for name, each in values.items()}
 
 
-def logger(namespace: str) -> str:
-    return ".".join([*filter(None, namespace.split("/")), NODE_NAME])
-
-
 def bring_up(node: LifecycleNode) -> list:
     """Once only: later transitions are the user's. A failure ends the launch, with status 1."""
+    reached = set()
 
     def change(transition: int) -> EmitEvent:
         return EmitEvent(event=ChangeState(lifecycle_node_matcher=matches_action(node), transition_id=transition))
@@ -85,6 +99,7 @@ def bring_up(node: LifecycleNode) -> list:
         def go_on(context: LaunchContext) -> list:
             if context.locals.event.goal_state != goal:
                 raise RuntimeError(f"{step} {NODE_NAME} failed: its log above says why")
+            reached.add(goal)
             return actions
 
         entities = [OpaqueFunction(function=go_on)]
@@ -92,7 +107,13 @@ def bring_up(node: LifecycleNode) -> list:
             OnStateTransition(target_lifecycle_node=node, start_state=step, entities=entities, handle_once=True)
         )
 
+    def ended(event, context: LaunchContext) -> None:
+        """Launch would wait for ever for its services. A later end must not take a robot's controllers along."""
+        if "active" not in reached and not context.is_shutdown:
+            raise RuntimeError(f"{NODE_NAME} ended before it was active: its log above says why")
+
     return [
+        RegisterEventHandler(OnProcessExit(target_action=node, on_exit=ended)),
         after("configuring", "inactive", [change(Transition.TRANSITION_ACTIVATE)]),
         after("activating", "active", []),
         change(Transition.TRANSITION_CONFIGURE),

@@ -20,6 +20,7 @@ from launch_ros.parameter_descriptions import ParameterValue
 
 from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.control.tuning import read_tuning
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
 
@@ -44,12 +45,12 @@ def generate_launch_description() -> LaunchDescription:
 
 def start(context: LaunchContext) -> list:
     given = {name: LaunchConfiguration(name).perform(context) for name in ARGUMENTS}
-    robot, bag = (str(Path(given[name]).expanduser().absolute()) for name in ("robot", "bag"))
+    robot, bag = (str(user_path(given[name]).absolute()) for name in ("robot", "bag"))
     namespace, rate = f"/{given['namespace'].strip('/')}", float(given["rate"])
     if rate <= 0:
         raise ValueError("rate must be above 0")
 
-    tuning = read_tuning(Path(given["params_file"]).expanduser())
+    tuning = read_tuning(user_path(given["params_file"]))
     # The node holds its warm-up, which it times on the wall clock, against this limit.
     patience = min(tuning.inference_timeout / min(rate, 1), 600.0)
     scratch = TemporaryDirectory(prefix="groot_thor_")

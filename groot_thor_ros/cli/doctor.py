@@ -4,15 +4,16 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from groot_thor_ros.cli.options import add_checkpoint_options, add_json_option, print_json
-from groot_thor_ros.control.tuning import Tuning, read_tuning
+from groot_thor_ros.control.tuning import Tuning, read_parameters
 from groot_thor_ros.core.errors import BackendError, InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.server import is_server
-from groot_thor_ros.doctor.check import Check
+from groot_thor_ros.doctor.check import Check, require_ros
+from groot_thor_ros.doctor.machine import check_hardware, check_ros, check_versions
 from groot_thor_ros.ros import transport
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not 0.1 <= arguments.seconds <= 3600:
         raise InputError(f"--seconds must be from 0.1 to 3600, not {arguments.seconds:g}")
-    tuning = read_tuning(arguments.params) if arguments.params else Tuning()
+    values = read_parameters(user_path(arguments.params), arguments.namespace) if arguments.params else {}
+    tuning = Tuning().changed(values)
+    arguments.use_sim_time |= values.get("use_sim_time") is True
     robot = read_robot(path) if (path := arguments.robot or tuning.robot) else None
     if arguments.load and not robot:
         raise InputError("--load needs --robot, for the cameras' sizes")
@@ -54,10 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _checks(arguments: argparse.Namespace, robot: "Robot | None", tuning: Tuning) -> Iterator[Check]:
-    from groot_thor_ros.doctor.machine import check_machine
+    infers = not is_server(arguments.policy or (robot.policy if robot else ""))
+    yield (versions := check_versions(infers))
+    if versions.level == "fail":
+        return
     from groot_thor_ros.doctor.policy import check_policy
 
-    yield from check_machine(infers=not is_server(arguments.policy or (robot.policy if robot else "")))
+    yield from check_hardware(infers)
+    yield from check_ros()
     if advice := transport.advice():
         yield Check("dds", "warn", advice)
     given = {name: value for name in ("policy", "embodiment", "backbone") if (value := getattr(arguments, name))}
@@ -80,9 +87,11 @@ def _robot_checks(arguments: argparse.Namespace, robot: "Robot", tuning: Tuning)
         return
     if robot.needs_urdf and tuning.robot_description:
         robot = robot.with_urdf(tuning.robot_description)
-    if not find_spec("rclpy"):
+    try:
+        require_ros()
+    except BackendError:
         yield from check_wiring(robot, embodiment, tuning)
-        yield Check("topics", "fail", "not checked, as rclpy is not found")
+        yield Check("topics", "fail", "not checked, without ROS")
         return
     from groot_thor_ros.ros.doctor import TopicDoctor, listener
     from groot_thor_ros.ros.inputs import wait_for_description

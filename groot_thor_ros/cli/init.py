@@ -12,6 +12,7 @@ from groot_thor_ros.control.template import Columns, Recorded, robot_template
 from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.embodiment import Embodiment, Key
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.server import is_server
 from groot_thor_ros.data.metadata import Metadata, Part, read_metadata
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = robot_template(embodiment, _anchored(arguments.checkpoint), backbone, recorded)
     robot = YAML(typ="safe", pure=True).load(text)
     blanks = Entry(robot, "the template").blanks()
-    path = arguments.output.expanduser() if arguments.output else None
+    path = user_path(arguments.output) if arguments.output else None
     if path:
         try:
             with path.open("x", encoding="utf-8") as file:
@@ -78,5 +79,5 @@ def _open(source: str, embodiment: str | None) -> Embodiment:
 
 def _anchored(source: str) -> str:
     """A folder as an absolute path, which holds wherever the file is saved. A hub id stays as it is."""
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     return str(folder.resolve()) if folder.is_dir() else source

@@ -1,6 +1,7 @@
 """Finds the subcommand, imports only that one, and turns errors into exit statuses."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     arguments = parser.parse_args(words)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale lacks must not cost the whole result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("groot_thor_ros").setLevel(logging.INFO)
     try:

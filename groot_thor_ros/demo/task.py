@@ -14,6 +14,8 @@ from groot_thor_ros.core.types import Array, Size
 ROBOT_FILE = Path(__file__).with_name("robot.yaml")
 CHECKPOINT = Path(__file__).with_name("policy")
 CAMERA = Size(128, 128)
+ON_ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+"""The node's environment. So small a network gains nothing from threads, and must run whatever state a GPU is in."""
 
 COLOURS = ("red", "green", "blue")
 CUBE = 0.04

@@ -5,28 +5,33 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterator
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from groot_thor_ros import __version__
-from groot_thor_ros.doctor.check import Check
+from groot_thor_ros.core.errors import BackendError
+from groot_thor_ros.doctor.check import Check, attempt, library, require_ros
 
 
-def check_machine(infers: bool = True) -> Iterator[Check]:
-    """A machine that leaves inference to a server needs neither torch nor a GPU."""
-    has_torch = infers and find_spec("torch") is not None
-    names = ["torch"] * has_torch + ["numpy", "cv2"]
-    libraries = ", ".join(f"{name} {import_module(name).__version__}" for name in names)
-    yield Check("versions", "ok", f"groot_thor_ros {__version__}, Python {platform.python_version()}, {libraries}")
+def check_versions(infers: bool) -> Check:
+    """A machine that leaves inference to a server needs no torch."""
+
+    def versions() -> str:
+        names = ["numpy", "cv2"] + ["torch"] * bool(infers and find_spec("torch"))
+        libraries = ", ".join(f"{name} {library(name, 'install it again').__version__}" for name in names)
+        return f"groot_thor_ros {__version__}, Python {platform.python_version()}, {libraries}"
+
+    return attempt("versions", versions)
+
+
+def check_hardware(infers: bool) -> Iterator[Check]:
     yield from check_jetson()
-    if has_torch:
+    if infers and find_spec("torch"):
         from groot_thor_ros.doctor.gpu import check_gpu
 
         yield from check_gpu()
     elif infers:
         yield Check("gpu", "warn", "torch is not installed, so only a policy on a server (tcp://) can run")
-    yield from _check_ros()
 
 
 def check_jetson(root: Path = Path("/")) -> Iterator[Check]:
@@ -54,9 +59,11 @@ def check_jetson(root: Path = Path("/")) -> Iterator[Check]:
             yield Check("clocks", "warn", f"the GPU ranges from {low} to {high} MHz. `sudo jetson_clocks` holds it")
 
 
-def _check_ros() -> Iterator[Check]:
-    if not find_spec("rclpy"):
-        yield Check("ros", "warn", "rclpy is not found, so the node cannot run: source ROS 2's setup.bash")
+def check_ros() -> Iterator[Check]:
+    try:
+        require_ros()
+    except BackendError as error:
+        yield Check("ros", "warn", f"the node cannot run, as {error}")
         return
     domain, reach = os.environ.get("ROS_DOMAIN_ID", "0"), os.environ.get("ROS_AUTOMATIC_DISCOVERY_RANGE", "SUBNET")
     yield Check("ros", "ok", f"domain {domain}, discovery range {reach}")

@@ -1,7 +1,6 @@
 """Whether a policy is whole, fits this machine, and fits a robot file."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from groot_thor_ros.bundle.manifest import is_bundle, read_manifest
@@ -11,18 +10,19 @@ from groot_thor_ros.control.robot import Robot
 from groot_thor_ros.control.tuning import Tuning
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
+from groot_thor_ros.core.files import user_path
 from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.spec import read_spec
 from groot_thor_ros.core.timing import measure_latency
 from groot_thor_ros.doctor.check import Check, attempt
-from groot_thor_ros.load import load_policy, require_torch
+from groot_thor_ros.load import choose_backend, load_policy, require_torch
 
 
 def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None) -> Check:
     """Without loading the weights. `options` are those of `read_spec`."""
 
     def server() -> str:
-        wishes = {"backend": tuning.backend, "precision": tuning.precision or None, **options}
+        wishes = tuning.policy_options | options
         policy: Any = load_policy(source, server=robot.server if robot else None, **wishes)
         with policy:
             if robot and set(robot.sizes) == set(policy.embodiment.cameras):
@@ -33,7 +33,7 @@ def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None
         require_torch()
         from groot_thor_ros.bundle.load import check_machine
 
-        folder = Path(source).expanduser()
+        folder = user_path(source)
         manifest = read_manifest(folder)
         manifest.check_files(folder)
         if robot:
@@ -50,7 +50,8 @@ def check_policy(source: str, options: dict, tuning: Tuning, robot: Robot | None
             spec.images.model_size([*robot.sizes.values()] * len(spec.embodiment.frame_offsets))
         if not spec.checkpoint.source.repo:
             Shards(spec.checkpoint.folder)
-        return f"a GR00T {spec.checkpoint.version} checkpoint for {spec.embodiment.tag}"
+        backend, precision = choose_backend(**tuning.policy_options)
+        return f"a GR00T {spec.checkpoint.version} checkpoint for {spec.embodiment.tag}, on {backend} in {precision}"
 
     return attempt("policy", server if is_server(source) else bundle if is_bundle(source) else checkpoint)
 
@@ -70,7 +71,7 @@ def check_wiring(robot: Robot, embodiment: Embodiment, tuning: Tuning) -> Iterat
 
 def check_speed(robot: Robot, tuning: Tuning) -> Check:
     """Loads the policy as the node would, and times it."""
-    options = {"backend": tuning.backend, "precision": tuning.precision or None, **robot.policy_options}
+    options = tuning.policy_options | robot.policy_options
 
     def work() -> str:
         with load_policy(robot.policy, server=robot.server, **options) as policy:

@@ -55,8 +55,8 @@ def test_the_bag_replays(played, capsys):
 def test_a_policy_that_cannot_load_fails_the_demo(tmp_path):
     shutil.copytree(CHECKPOINT, tmp_path / "mine", ignore=shutil.ignore_patterns("*.safetensors"))
     result = demo(tmp_path, "--policy", "mine")
-    assert result.returncode == 1
-    assert "model.safetensors is missing" in result.stderr
+    assert result.returncode == 2
+    assert "model.safetensors is missing" in result.stderr.splitlines()[-1]
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 

@@ -1,22 +1,25 @@
 import array
 import json
 import os
-import shutil
+import re
 import threading
 from contextlib import contextmanager
 
 import pytest
 import rclpy
+import torch
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Float64MultiArray, String
-from support.commands import LOOPBACK, run, run_json
+from support.commands import LOOPBACK, python, run, run_json
 from support.recordings import write_robot
 from trajectory_msgs.msg import JointTrajectory
 
+from groot_thor_ros.doctor import gpu
 from groot_thor_ros.doctor.machine import check_jetson
+from groot_thor_ros.quant import machine
 
 JOINTS = ["j1", "j2", "j3", "j4", "j5", "jaw"]
 NAMESPACE = f"/doctor_{os.getpid()}"
@@ -146,14 +149,31 @@ def test_a_robot_file_that_does_not_fit_fails(doctor):
     assert "expected ['front', 'wrist'], given ['top']" in checks["robot file"]
 
 
-def test_a_cut_off_checkpoint_fails(capsys, tiny_checkpoint, tmp_path):
-    folder = shutil.copytree(tiny_checkpoint, tmp_path / "checkpoint")
-    assert run(capsys, "doctor", folder, "--embodiment", "libero_sim")[0] == 0
-    os.truncate(folder / "model.safetensors", 100_000)
-    status, out, _ = run(capsys, "doctor", folder, "--embodiment", "libero_sim")
+def test_a_precision_that_the_node_would_refuse_fails(capsys, tiny_checkpoint, tmp_path):
+    (path := tmp_path / "params.yaml").write_text("groot_policy: {ros__parameters: {precision: fp8}}")
+    status, out, _ = run(capsys, "doctor", tiny_checkpoint, "--embodiment", "libero_sim", "--params", path)
+    assert status == 1
+    assert "not fp8" in out
+
+
+def test_a_cut_off_checkpoint_fails(capsys, checkpoint_copy):
+    assert run(capsys, "doctor", checkpoint_copy, "--embodiment", "libero_sim")[0] == 0
+    os.truncate(checkpoint_copy / "model.safetensors", 100_000)
+    status, out, _ = run(capsys, "doctor", checkpoint_copy, "--embodiment", "libero_sim")
     assert status == 1
     assert "FAIL  policy:" in out
     assert "cut off" in out
+
+
+@pytest.mark.parametrize(
+    ("command", "broken", "status"), [("doctor", "torch", 1), ("doctor", "rclpy", 0), ("demo", "rclpy", 2)]
+)
+def test_a_library_that_is_there_but_does_not_load_is_named(tmp_path, command, broken, status):
+    (tmp_path / f"{broken}.py").write_text("import built_for_another_python")
+    result = python("-m", "groot_thor_ros", command, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    assert result.returncode == status
+    assert f"{broken} cannot be imported (No module named 'built_for_another_python')" in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(("mode", "lowest", "level"), [("MAXN", 1575, "ok"), ("120W", 315, "warn")])
@@ -175,6 +195,29 @@ def test_a_jetsons_power_mode_and_clocks(tmp_path, monkeypatch, mode, lowest, le
     assert (power.level, clocks.level) == (level, level)
     assert mode in power.message
     assert f"{lowest} " in clocks.message
+
+
+def test_the_gpu_is_tried_and_not_only_named(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no kernel image is available\nfor debugging, consider")
+
+    def lines():
+        return [f"{check.level}: {check.message}" for check in gpu.check_gpu()]
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # There, Triton's interpreter.
+    monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("Orin", (8, 7), device))
+    monkeypatch.setattr(gpu, "cuda_device", lambda: device)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**32))
+    found, kernel, _ = lines()
+    assert found.endswith("1.0 of 4.0 GiB free; has fp32, fp16, int8, bf16")
+    assert kernel.endswith("builds and runs a kernel")
+
+    monkeypatch.setattr("groot_thor_ros.doctor.probe.run_kernel", fail)
+    assert re.match(r"fail: Triton \S+ cannot build a kernel", lines()[1])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fail)
+    [refusal] = lines()
+    assert refusal.startswith("fail")
+    assert refusal.endswith("torch cannot use it: no kernel image is available")
 
 
 def test_a_bundle_is_held_against_its_files_and_the_cameras(doctor, capsys, tiny_checkpoint, tmp_path):

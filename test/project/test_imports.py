@@ -47,7 +47,7 @@ def test_imports_run_one_way_toward_core():
     parts, _ = imports()
     TopologicalSorter(parts).prepare()
     assert parts["core"] == set()
-    assert parts["control"] <= {"core", "remote"}
+    assert parts["control"] == {"core"}
 
 
 def test_only_ros_imports_rclpy():
@@ -57,6 +57,7 @@ def test_only_ros_imports_rclpy():
 @pytest.mark.parametrize("part", ["core", "control", "data"])
 def test_the_parts_without_a_network_reach_no_torch(part):
     parts, libraries = imports()
+    assert parts[part] <= {"core", "control", "share"}
     reached = {part}
     while more := set().union(*(parts[each] for each in reached)) - reached:
         reached |= more
@@ -74,6 +75,16 @@ def test_every_library_is_declared():
         for name in set().union(*imports()[1].values())
     }
     assert {name for name in used - undeclared if f'"{name}' not in declared and f">{name}<" not in declared} == set()
+
+
+def test_the_launch_files_need_only_what_rosdep_installs():
+    """`ros2 launch` runs on the system's Python, which sees nothing of the virtual environment."""
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "launch").glob("*.py"))
+    modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    ours = ", ".join(name for name in modules if name.startswith(PACKAGE.name))
+    result = python("-c", f"import sys, {ours}; print(*sys.modules)")
+    assert "groot_thor_ros.control.tuning" in result.stdout.split(), result.stderr
+    assert not set(result.stdout.split()) & (HEAVY - {"cv2"} | {"PIL", "msgpack", "pybullet", "safetensors"})
 
 
 def test_help_loads_not_even_numpy():
