@@ -21,6 +21,7 @@ from support.rig import ARM_KEYS, JOINTS, Rig
 
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import read_spec
+from groot_thor_ros.core.types import Backend
 from groot_thor_ros.model.synthetic import Robot, write_metadata
 
 STEPS, FPS, DENOISING_STEPS, SECONDS = 16, 30, 4, 20
@@ -28,7 +29,7 @@ DEVIATION, CORRELATION_TIME = 0.03, 0.2
 """Radians and seconds."""
 
 
-class GaussianFlow:
+class GaussianFlow(Backend):
     name, precision, capacity = "gaussian", "fp64", 64
 
     def __init__(self, deviation: float, spread: float) -> None:

@@ -1,8 +1,10 @@
 """Times the real node in its own process, fed over loopback DDS by two others. Prints JSON.
 
-    python benchmarks/node.py                    three 640x480 cameras at 30 Hz, joint states at 500 Hz
-    python benchmarks/node.py --dataset DIR      the video and joint states of a LeRobot episode
-    python benchmarks/node.py --cycles 5         memory after each configure, run and cleanup
+    python benchmarks/node.py                         three 640x480 cameras at 30 Hz, joint states at 500 Hz
+    python benchmarks/node.py arm@100 jpeg humanoid   several cases, one after another in the same node
+    python benchmarks/node.py --stand-in 6            a back end that sleeps for 6 ms: no GPU and no weights
+    python benchmarks/node.py --dataset DIR           the video and joint states of a LeRobot episode
+    python benchmarks/node.py --cycles 5              memory after each configure, run and cleanup
 
 The baseline is `policy.act` alone, timed inside the node on the same calls: `added_ms` is the rest of the time
 from a tick to its trajectory. All safety checks are on. Exit status 1 means that the node faulted or failed.
@@ -10,21 +12,25 @@ from a tick to its trajectory. All safety checks are on. Exit status 1 means tha
 
 import argparse
 import multiprocessing
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from groot_thor_ros.msg import ActionChunk, PolicyStatus
-from node_drivers import World, drive_joints, publish_cameras
-from node_rig import Mannequin, Recording, write_random_checkpoint, write_robot_file
-from rclpy.executors import SingleThreadedExecutor
+from node_drivers import World, drive_joints, run_cameras
+from node_rig import CASES, Case, Mannequin, Recording, write_random_checkpoint, write_robot_file
+from rcl_interfaces.srv import SetParameters
+from rclpy.parameter import Parameter
 
 from groot_thor_ros.cli.options import print_json
 from groot_thor_ros.control.robot import Robot
@@ -34,121 +40,155 @@ from groot_thor_ros.core.checkpoint import open_checkpoint
 from groot_thor_ros.core.files import read_json
 from groot_thor_ros.core.timing import Latency
 from groot_thor_ros.core.types import Size
-from groot_thor_ros.data.metadata import read_metadata
-from groot_thor_ros.ros.process import NodeError, NodeProcess, node_process, peer_node
+from groot_thor_ros.data.metadata import Metadata, read_metadata
+from groot_thor_ros.ros.process import NodeError, NodeProcess, node_process
 
 SPAWN = multiprocessing.get_context("spawn")
 CONFIGURE_TIMEOUT = 900
 
 
 def main() -> int:
-    arguments = parse_arguments()
+    arguments, results = parse_arguments(), {}
+    dataset = read_metadata(arguments.dataset) if arguments.dataset else None
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.work or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        robot, world, camera_hz, joints_hz = prepare(arguments, folder)
+        policy = arguments.policy or random_checkpoint(folder, arguments.size, dataset, not arguments.stand_in)
         parameters = {
-            "robot": str(robot.path),
+            "robot": str(folder / "robot.yaml"),
             "backend": arguments.backend,
             "precision": arguments.precision,
-            "rate_hz": arguments.rate,
+            "state_timeout": 0.5,  # Fast DDS's check of a shared memory port can block the joints' driver for 0.33 s.
         } | (read_json(arguments.params) if arguments.params else {})
-        with node_process(folder, parameters) as node:
-            cameras = SPAWN.Process(target=run_cameras, args=(node.peer.get_namespace(), robot, world, camera_hz))
-            cameras.start()
-            try:
-                watch = Watch(node, world.instruction)
-                drive_joints(node.peer, robot, world, joints_hz, lambda now, points: watch.arrivals.append(now))
-                result = {
-                    "cameras": [f"{size} at {camera_hz:g} Hz" for size in robot.sizes.values()],
-                    "joints": f"{len(world.joints)} at {joints_hz:g} Hz",
-                    **measure(watch, arguments.seconds, arguments.rate, arguments.cycles),
-                }
-            except NodeError as error:
-                result = {"fault": str(error)}
-            finally:
-                cameras.terminate()
-    print_json(result)
-    return 1 if result["fault"] else 0
+        stand_in = [str(Path(__file__).with_name("node_stand_in.py")), str(arguments.stand_in)]
+        with node_process(folder, parameters, **{"program": stand_in} if arguments.stand_in else {}) as node:
+            watch = Watch(node)
+            for name, rate_hz in arguments.cases:
+                case, rate_hz, label = CASES[name], rate_hz or arguments.rate, f"{name}@{rate_hz or arguments.rate:g}"
+                tag = case.embodiment or arguments.embodiment or (None if arguments.policy else "new_embodiment")
+                robot, world = prepare(folder, policy, tag, case, dataset)
+                rates = (dataset.fps, dataset.fps) if dataset else (30, 500)
+                try:
+                    with drivers(watch, robot, world, case, *rates):
+                        watch.set_rate(rate_hz)
+                        results[label] = {
+                            "cameras": [f"{case.sent or size} {case.encoding}" for size in robot.sizes.values()],
+                            "inputs": f"cameras at {rates[0]:g} Hz, {len(world.joints)} joints at {rates[1]:g} Hz",
+                            **measure(watch, world.instruction, arguments.seconds, rate_hz, arguments.cycles),
+                        }
+                except NodeError as error:
+                    results[label] = {"fault": str(error)}
+                    break
+    print_json(results)
+    return int(any(result["fault"] for result in results.values()))
 
 
 def parse_arguments() -> argparse.Namespace:
+    def case(text: str) -> tuple[str, float]:
+        name, _, rate_hz = text.partition("@")
+        if name not in CASES:
+            raise ValueError
+        return name, float(rate_hz or 0)
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", type=case, default=[("arm", 0)], metavar="CASE[@HZ]", help=", ".join(CASES))
     parser.add_argument("--dataset", type=Path, help="a LeRobot v2 data set")
     parser.add_argument("--policy", type=Path, help="a checkpoint or a bundle (default: random weights)")
     parser.add_argument("--embodiment")
+    parser.add_argument("--stand-in", type=float, metavar="MS", help="in place of a network, sleep that long")
     parser.add_argument("--size", choices=("n1.7", "tiny"), default="n1.7", help="of the random weights")
     parser.add_argument("--work", type=Path, help="keeps checkpoint/, robot.yaml and node.log; reuses checkpoint/")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--precision", default="")
     parser.add_argument("--params", type=Path, help="a JSON map of further node parameters")
-    parser.add_argument("--rate", type=float, default=25.0, help="ticks a second")
-    parser.add_argument("--seconds", type=float, default=60.0)
+    parser.add_argument("--rate", type=float, default=25.0, help="ticks a second, for a case that names none")
+    parser.add_argument("--seconds", type=float, default=60.0, help="for each case")
     parser.add_argument("--cycles", type=int, default=1, help="those after the first run for a second each")
     return parser.parse_args()
 
 
-def prepare(arguments: argparse.Namespace, folder: Path) -> tuple[Robot, Mannequin | Recording, float, float]:
-    """The robot, its world, and the rates of its cameras and its joint states."""
-    dataset = read_metadata(arguments.dataset) if arguments.dataset else None
-    policy = arguments.policy or folder / "checkpoint"
-    if not arguments.policy and not policy.exists():
+def random_checkpoint(folder: Path, size: str, dataset: Metadata | None, weights: bool = True) -> Path:
+    path = folder / ("checkpoint" if weights else "metadata")
+    if not path.exists():
         # In a process of its own, which takes its share of the GPU with it.
-        writer = SPAWN.Process(target=write_random_checkpoint, args=(policy, arguments.size, dataset))
+        writer = SPAWN.Process(target=write_random_checkpoint, args=(path, size, dataset, weights))
         writer.start()
         writer.join()
-    embodiment = open_checkpoint(policy).embodiment(arguments.embodiment)
+    return path
+
+
+def prepare(
+    folder: Path, policy: Path, tag: str | None, case: Case, dataset: Metadata | None
+) -> tuple[Robot, Mannequin | Recording]:
+    """Writes `folder`/robot.yaml."""
+    embodiment = open_checkpoint(policy).embodiment(tag)
     sizes = {key: dataset.camera(key).size if dataset else Size(640, 480) for key in embodiment.cameras}
-    write_robot_file(folder / "robot.yaml", policy, embodiment, sizes, dataset.fps if dataset else 30)
-    robot = read_robot(folder / "robot.yaml")
-    if dataset:
-        return robot, Recording(embodiment, dataset.folder), dataset.fps, dataset.fps
-    return robot, Mannequin(embodiment), 30, 500
+    write_robot_file(folder / "robot.yaml", policy, embodiment, sizes, dataset.fps if dataset else 30, case)
+    world = Recording(embodiment, dataset.folder) if dataset else Mannequin(embodiment)
+    return read_robot(folder / "robot.yaml"), world
 
 
-def run_cameras(namespace: str, robot: Robot, world: World, rate_hz: float) -> None:
-    with peer_node("cameras", namespace) as node:
-        publish_cameras(node, robot, world, rate_hz)
-        executor = SingleThreadedExecutor(context=node.context)
-        executor.add_node(node)
-        executor.spin()
+@contextmanager
+def drivers(
+    watch: "Watch", robot: Robot, world: World, case: Case, camera_hz: float, joints_hz: float
+) -> Iterator[None]:
+    """The cameras in a process of their own, and the joints in this one."""
+    node = watch.node
+    cameras = SPAWN.Process(target=run_cameras, args=(node.peer.get_namespace(), robot, world, camera_hz, case))
+    cameras.start()
+    try:
+        with drive_joints(node.peer, robot, world, joints_hz, watch.arrivals, watch.steps):
+            yield
+    finally:
+        cameras.terminate()
+        cameras.join()
 
 
 class Watch:
     """All that the node publishes during a run."""
 
-    def __init__(self, node: NodeProcess, instruction: str) -> None:
-        self.node, self._instruction = node, instruction
+    def __init__(self, node: NodeProcess) -> None:
+        self.node, self.cpu_seconds = node, 0.0
+        self._parameters = node.peer.create_client(SetParameters, f"{NODE_NAME}/set_parameters")
         self.arrivals: list[float] = []
+        self.steps: list[float] = []
         self.chunks: list[ActionChunk] = []
         self.statuses: list[PolicyStatus] = []
         node.peer.create_subscription(ActionChunk, f"{NODE_NAME}/action_chunk", self.chunks.append, 1000)
         node.peer.create_subscription(PolicyStatus, f"{NODE_NAME}/status", self.statuses.append, 1000)
 
-    @property
-    def fault(self) -> str | None:
-        status = self.node.status
-        return f"{status['cause']}: {status['message']}" if status["state"] == "fault" else None
+    def set_rate(self, rate_hz: float) -> None:
+        self.node.wait_for("the node to start", self._parameters.service_is_ready)
+        rate = Parameter("rate_hz", value=rate_hz).to_parameter_msg()
+        answer = self._parameters.call_async(SetParameters.Request(parameters=[rate]))
+        self.node.wait_for("the rate to be set", answer.done)
+        if not (result := answer.result().results[0]).successful:
+            raise NodeError(result.reason)
 
-    def run(self, seconds: float) -> None:
+    def run(self, instruction: str, seconds: float) -> None:
         """From the first chunk on. Leaves the node active."""
         self.node.change_state("activate")
         self.chunks.clear()
-        self.node.instruct(self._instruction)
-        self.node.wait_for("the first chunk", lambda: self.chunks or self.fault)
+        self.steps.clear()
+        self.node.instruct(instruction)
+        self.node.wait_for("the first chunk", lambda: self.chunks or self.node.fault)
         for seen in (self.arrivals, self.chunks, self.statuses):
             seen.clear()
-        self.node.spin(seconds, until=lambda: self.fault)
+        before = cpu_seconds(self.node)
+        self.node.spin(seconds, until=lambda: self.node.fault)
+        self.cpu_seconds = cpu_seconds(self.node) - before
 
 
-def measure(watch: Watch, seconds: float, rate_hz: float, cycles: int) -> dict:
+def measure(watch: Watch, instruction: str, seconds: float, rate_hz: float, cycles: int) -> dict:
     node, result, memories = watch.node, {}, []
     for cycle in range(cycles):
         begin = time.monotonic()
         node.change_state("configure", CONFIGURE_TIMEOUT)
         configure_s, configured = round(time.monotonic() - begin, 1), memory(node)
-        watch.run(1 if cycle else seconds)
-        result = {**(result or summary(watch, rate_hz)), "fault": result.get("fault") or watch.fault}
+        watch.run(instruction, 1 if cycle else seconds)
+        result = {**(result or summary(watch, rate_hz)), "fault": result.get("fault") or node.fault}
+        # A long one is the machine's doing, or the benchmark's own, and not the node's.
+        result.setdefault("longest_pause_of_the_joint_driver_ms", round(np.diff(watch.steps).max(initial=0) * 1e3, 1))
         ran = memory(node)
         node.change_state("deactivate")
         node.change_state("cleanup")
@@ -169,12 +209,15 @@ def summary(watch: Watch, rate_hz: float) -> dict:
         figures = asdict(Latency.of(values))
         return ", ".join(f"{name} {figures[name]:.2f}" for name in ("median", "p90", "p99", "worst"))
 
+    def newest(chunk: ActionChunk) -> dict:
+        return dict(zip(chunk.sources, chunk.source_stamps, strict=True))
+
     def share_on_time(periods: np.ndarray) -> float:
         return round(float(np.mean(np.abs(periods - 1 / rate_hz) <= 0.002)), 4)
 
     ticks = np.array([seconds(chunk.tick) for chunk in chunks])
     inference, total = np.array([[chunk.inference_ms, chunk.total_ms] for chunk in chunks]).T / 1e3
-    oldest = np.array([min(map(seconds, chunk.source_stamps)) for chunk in chunks])
+    oldest = np.array([min(map(seconds, newest(chunk).values())) for chunk in chunks])
     first, last, duration = statuses[0], statuses[-1], ticks[-1] - ticks[0]
     return {
         "backend": f"{last.backend} {last.precision}, chunking {last.chunking}",
@@ -189,12 +232,19 @@ def summary(watch: Watch, rate_hz: float) -> dict:
         "inference_ms": spread(inference),
         "tick_to_trajectory_ms": spread(total),
         "added_ms": spread(total - inference),
+        "cpu_ms_a_chunk": round(watch.cpu_seconds / len(chunks) * 1e3, 2),
         "oldest_input_age_ms": spread(ticks + total - oldest),
         "tick_period_ms": spread(np.diff(ticks)),
         "tick_periods_within_2_ms": share_on_time(np.diff(ticks)),
         "trajectory_period_ms": spread(np.diff(arrivals)),
         "trajectory_periods_within_2_ms": share_on_time(np.diff(arrivals)),
     }
+
+
+def cpu_seconds(node: NodeProcess) -> float:
+    """Of all the node's threads, with those of DDS and the policy's own host work."""
+    fields = Path(f"/proc/{node.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def memory(node: NodeProcess) -> str:

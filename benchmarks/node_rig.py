@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,37 @@ from groot_thor_ros.data.metadata import Metadata, read_metadata
 
 REACH = 0.2
 """Radians by which a chunk of random actions may leave the measured state."""
+_CAMERAS, _ARM = ("front", "side", "wrist"), {"arm": 7, "gripper": 1}
+_HUMANOID = {"left_arm": 7, "right_arm": 7, "left_hand": 7, "right_hand": 7, "waist": 2}
+ROBOTS = {
+    "new_embodiment": {"cameras": _CAMERAS, "state": _ARM},
+    "four_cameras": {"cameras": (*_CAMERAS, "top"), "state": _ARM},
+    "history": {"cameras": _CAMERAS[:2], "state": _ARM, "frame_offsets": (-15, 0)},
+    "humanoid": {"cameras": _CAMERAS, "state": _HUMANOID},
+}
+"""The embodiments of the random checkpoint."""
+
+
+@dataclass(frozen=True)
+class Case:
+    embodiment: str | None = None
+    """One of ROBOTS, where the case needs its own."""
+    sent: Size | None = None
+    """The cameras' size, where it is not the trained one."""
+    encoding: str = "rgb8"
+    acceleration: float | None = None
+
+
+CASES = {
+    "arm": Case(),
+    "jpeg": Case(encoding="jpeg"),
+    "1080p": Case(sent=Size(1920, 1080), encoding="bgr8"),
+    "1080p-jpeg": Case(sent=Size(1920, 1080), encoding="jpeg"),
+    "acceleration": Case(acceleration=20),
+    "four-cameras": Case("four_cameras"),
+    "history": Case("history"),
+    "humanoid": Case("humanoid"),
+}
 
 
 def joints_of(key: str, width: int) -> list[str]:
@@ -33,7 +65,6 @@ class Mannequin:
     def __init__(self, embodiment: Embodiment) -> None:
         self.joints = all_joints(embodiment)
         self._start = self._positions = np.concatenate([key.statistics.mean for key in embodiment.state.values()])
-        self._noise: dict[str, Array] = {}
 
     def positions(self) -> Array:
         return self._positions
@@ -41,10 +72,13 @@ class Mannequin:
     def step(self, targets: Array, seconds: float) -> None:
         self._positions = targets + 0.1 * (self._start - targets)
 
-    def render(self, camera: str, size: Size) -> Array:
-        if camera not in self._noise:
-            self._noise[camera] = np.random.default_rng(0).integers(0, 256, (8, *size[::-1], 3), dtype=np.uint8)
-        return self._noise[camera][int(time.time() * 30) % 8]
+    def frame(self) -> int:
+        return int(time.time() * 30) % 8
+
+    def render(self, camera: str, size: Size, frame: int) -> Array:
+        """Coarse, so that its JPEG is about as large as a photograph's."""
+        noise = np.random.default_rng(frame).integers(0, 256, (size.height // 16, size.width // 16, 3), np.uint8)
+        return cv2.resize(noise, size)
 
 
 class Recording:
@@ -67,15 +101,15 @@ class Recording:
         }
 
     def positions(self) -> Array:
-        return self._states[self._index()]
+        return self._states[self.frame()]
 
     def step(self, targets: Array, seconds: float) -> None:
         pass
 
-    def render(self, camera: str, size: Size) -> Array:
-        return self._frames[camera][self._index()]
+    def render(self, camera: str, size: Size, frame: int) -> Array:
+        return self._frames[camera][frame]
 
-    def _index(self) -> int:
+    def frame(self) -> int:
         last = len(self._states) - 1
         return abs(int(time.time() * self._fps) % (2 * last) - last)
 
@@ -89,38 +123,49 @@ def _read_video(path: Path) -> list[Array]:
     return frames
 
 
-def write_random_checkpoint(folder: Path, size: str, dataset: Metadata | None) -> None:
-    """For the data set's robot, or for an arm with three cameras. Every action is relative, and so stays near."""
+def write_random_checkpoint(folder: Path, size: str, dataset: Metadata | None, weights: bool = True) -> None:
+    """For the data set's robot, or for ROBOTS. Every action is relative, and so stays near."""
     import torch
 
-    from groot_thor_ros.model.synthetic import Robot, write_checkpoint
+    from groot_thor_ros.model.synthetic import Robot, write_checkpoint, write_metadata
 
-    cameras, keys = ("front", "side", "wrist"), {"arm": 7, "gripper": 1}
+    described = ROBOTS
     if dataset:
         statistics = read_json(dataset.folder / "meta/stats.json")
         parts = {key: dataset.state(key) for key in dataset.modality.section("state")}
-        cameras = tuple(dataset.modality.section("video"))
         keys = {key: [statistics[part.column][end][part.span] for end in ("min", "max")] for key, part in parts.items()}
-    robot = Robot(cameras, keys, keys, relative=dict.fromkeys(keys, REACH))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    write_checkpoint(folder, size=size, robots={"new_embodiment": robot}, device=device)
+        described = {"new_embodiment": {"cameras": tuple(dataset.modality.section("video")), "state": keys}}
+    robots = {
+        tag: Robot(**robot, actions=robot["state"], relative=dict.fromkeys(robot["state"], REACH))
+        for tag, robot in described.items()
+    }
+    if weights:
+        write_checkpoint(folder, size=size, robots=robots, device="cuda" if torch.cuda.is_available() else "cpu")
+    else:
+        write_metadata(folder, size=size, robots=robots)
 
 
-def write_robot_file(path: Path, policy: Path, embodiment: Embodiment, sizes: dict[str, Size], fps: float) -> None:
+def write_robot_file(
+    path: Path, policy: Path, embodiment: Embodiment, sizes: dict[str, Size], fps: float, case: Case
+) -> None:
     """Commands each action key that has a state key of its name and width, within limits as wide as a turn."""
     state = {name: joints_of(name, key.width) for name, key in embodiment.state.items()}
     keys = [name for name, key in embodiment.actions.items() if not key.pose and len(state.get(name, ())) == key.width]
     joints = [joint for key in keys for joint in state[key]]
     output = {"type": "joint_trajectory", "topic": "joint_trajectory", "mode": "absolute"}
+    transport = "compressed" if case.encoding == "jpeg" else "image_raw"
+    limit = {"position": [-3.2, 3.2], "velocity": 5, "acceleration": case.acceleration}
     wiring = {
         "version": 1,
         "policy": str(policy.resolve()),
         "embodiment": embodiment.tag,
         "dataset_fps": fps,
-        "cameras": {key: {"topic": f"camera_{n}/image_raw", "size": sizes[key]} for n, key in enumerate(sizes)},
+        "cameras": {
+            key: {"topic": f"camera_{n}/{transport}", "size": sizes[key], "fit": "crop"} for n, key in enumerate(sizes)
+        },
         "state": {name: {"topic": "joint_states", "joints": names} for name, names in state.items()},
         "outputs": {"arm": {**output, "keys": keys, "joints": joints}},
         "ignore": [name for name in embodiment.actions if name not in keys],
-        "limits": {joint: {"position": [-3.2, 3.2], "velocity": 5} for joint in joints},
+        "limits": dict.fromkeys(joints, limit),
     }
     path.write_text(json.dumps(wiring, indent=2))

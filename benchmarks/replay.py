@@ -1,13 +1,12 @@
-"""Speed and memory of `groot_thor replay` with inference left out: two 640x480 cameras, on one core.
+"""Speed and memory of `groot_thor replay` with inference left out, on one core.
 
-Run from the repository's root: `python benchmarks/replay.py [speed|memory]`. It needs 5 GB in the temporary folder.
-The baseline reads the same file with `rosbags` or `av` and decodes every frame, and does nothing else.
+Run from the repository's root: `python benchmarks/replay.py [speed|large|memory]`. It needs 5 GB in the temporary
+folder. The baseline reads the same file with `rosbags` or `av` and decodes every frame, and does nothing else.
 """
 
 import argparse
 import os
 import resource
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -34,18 +33,32 @@ from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import read_spec
 from groot_thor_ros.core.types import Actions, Array, Observation
 
-SIZE = (640, 480)
-BAGS: dict[str, dict[str, Any]] = {
-    "MCAP, rgb8": {},
-    "sqlite3, bgr8": {"storage": "sqlite3", "encoding": "bgr8"},
-    "ROS 1, rgb8": {"storage": "ros1"},
-    "MCAP in zstd chunks, rgb8": {"compression": "storage"},
-    "MCAP, JPEG of quality 80": {"encoding": "jpeg", "quality": 80},
-    "MCAP, JPEG of quality 95": {"encoding": "jpeg"},
-}
-DATASETS: dict[str, dict[str, Any]] = {
-    "LeRobot v3, AV1": {"version": 3, "codec": "av1", "g": "2", "crf": "30"},
-    "LeRobot v2, H.264": {"version": 2, "codec": "h264"},
+FULL_HD = (1920, 1080)
+JPEG = {"encoding": "jpeg", "quality": 80}
+AV1 = {"version": 3, "codec": "av1", "g": "2", "crf": "30"}
+H264 = {"version": 2, "codec": "h264"}
+# The arguments of `record`.
+CASES: dict[str, dict[str, dict[str, Any]]] = {
+    "speed": {
+        "MCAP, rgb8": {},
+        "sqlite3, bgr8": {"storage": "sqlite3", "encoding": "bgr8"},
+        "ROS 1, rgb8": {"storage": "ros1"},
+        "MCAP in zstd chunks, rgb8": {"compression": "storage"},
+        "MCAP, JPEG of quality 80": JPEG,
+        "MCAP, JPEG of quality 95": {"encoding": "jpeg"},
+        "LeRobot v3, AV1": AV1,
+        "LeRobot v2, H.264": H264,
+    },
+    "large": {
+        "MCAP, 1080p rgb8": {"size": FULL_HD, "seconds": 4},
+        "sqlite3, 1080p bgr8": {"size": FULL_HD, "seconds": 4, "storage": "sqlite3", "encoding": "bgr8"},
+        "MCAP, 1080p JPEG": {"size": FULL_HD, "seconds": 4} | JPEG,
+        "MCAP, four cameras with history, JPEG": {"cameras": 4, "history": (-15, 0)} | JPEG,
+        "MCAP, 30 joints at 1 kHz, 40 steps, JPEG": {"joints": 30, "joint_hz": 1000, "horizon": 40} | JPEG,
+        "MCAP compressed as a file, JPEG": {"compression": "file"} | JPEG,
+        "LeRobot v3, 1080p AV1": {"size": FULL_HD, "seconds": 4} | AV1,
+        "LeRobot v2, 1080p H.264": {"size": FULL_HD, "seconds": 4} | H264,
+    },
 }
 
 
@@ -63,9 +76,9 @@ class NoInference(Policy):
 
 
 @cache
-def scene() -> Array:
+def scene(width: int, height: int) -> Array:
     """Detail at every scale and sensor noise, so that it compresses about as a photograph does."""
-    random, size = np.random.default_rng(0), (SIZE[0] + 256, SIZE[1] + 2)
+    random, size = np.random.default_rng(0), (width + 256, height + 4)
     layers = [
         cv2.resize(random.normal(0, 60 / n**0.6, (n, n, 3)), size, interpolation=cv2.INTER_CUBIC) for n in (4, 16, 64)
     ]
@@ -73,7 +86,7 @@ def scene() -> Array:
 
 
 def draw(number: int, size: tuple[int, int], camera: int) -> Array:
-    return np.ascontiguousarray(scene()[camera : camera + size[1], number % 256 : number % 256 + size[0]])
+    return np.ascontiguousarray(scene(*size)[camera : camera + size[1], number % 256 : number % 256 + size[0]])
 
 
 def replay(recording: Path, robot: Path, *more: str) -> float:
@@ -117,39 +130,43 @@ def alone(work: Callable[..., float], *arguments: Any) -> float:
         return pool.submit(work, *arguments).result()
 
 
-def make_bag(folder: Path, seconds: float, options: dict[str, Any], **more: Any) -> tuple[Path, Path]:
-    camera = ", type: compressed_image" * (options.get("encoding") == "jpeg")
-    robot = write_robot(folder / "robot.yaml", folder.parent / "policy", size=SIZE, camera=camera)
-    options = {"size": SIZE, "joint_hz": 500, "commands": True, "draw": draw} | options | more
+def record(
+    folder: Path,
+    seconds: int = 20,
+    size: tuple[int, int] = (640, 480),
+    cameras: int = 2,
+    joints: int = 6,
+    history: tuple[int, ...] = (0,),
+    horizon: int = 16,
+    **options: Any,
+) -> tuple[Path, Path]:
+    """A recording and its robot file. `options` are those of `write_bag` or, with a codec, of `write_dataset`."""
+    from groot_thor_ros.model.synthetic import Robot, write_metadata
+
+    topics = {f"camera{at}": f"/camera{at}/image_raw" for at in range(cameras)}
+    wiring: dict[str, Any] = {"size": size, "cameras": topics, "joints": [f"j{at}" for at in range(joints)]}
+    keys = {"single_arm": joints - 1, "gripper": 1}
+    body = Robot(tuple(topics), keys, keys, {"single_arm": 0.2}, horizon=horizon, frame_offsets=history)
+    policy = write_metadata(folder / "policy", size="n1.7", robots={"new_embodiment": body})
+    kind = ", type: compressed_image" * (options.get("encoding") == "jpeg")
+    robot = write_robot(folder / "robot.yaml", policy, camera=kind, **wiring)
+    if "codec" in options:
+        arm = open_checkpoint(policy).embodiment()
+        return write_dataset(folder / "set", arm, lengths=[15 * seconds] * 2, size=size, draw=draw, **options), robot
+    options = {"joint_hz": 500, "commands": True, "draw": draw} | options | wiring
     return write_bag(folder / f"run{'.bag' * (options.get('storage') == 'ros1')}", seconds=seconds, **options), robot
 
 
-def speed(folder: Path, seconds: int) -> None:
-    print("| Recording | MB/s recorded | Replay | With `--execution-horizon 8` | Baseline |\n|---|---|---|---|---|")
-    for name, options in (BAGS | DATASETS).items():
-        folder.mkdir()
-        if name in BAGS:
-            recording, robot = make_bag(folder, seconds, options)
-        else:
-            robot = write_robot(folder / "robot.yaml", folder.parent / "policy", size=SIZE)
-            arm = open_checkpoint(folder.parent / "policy").embodiment("new_embodiment")
-            recording = write_dataset(folder / "set", arm, lengths=[15 * seconds] * 2, size=SIZE, draw=draw, **options)
-        size = sum(path.stat().st_size for path in folder.rglob("*")) / 1e6 / seconds
-        runs = [
-            (replay, recording, robot),
-            (replay, recording, robot, "--execution-horizon", "8"),
-            (baseline, recording),
-        ]
-        print(
-            f"| {name} | {size:.1f} |",
-            " | ".join(f"{seconds / cpu_seconds(*run):.0f}x" for run in runs),
-            "|",
-            flush=True,
-        )
-        shutil.rmtree(folder)
+def speed(cases: dict[str, dict[str, Any]]) -> None:
+    print("| Recording | Replay | With `--execution-horizon 8` | Baseline |\n|---|---|---|---|")
+    for name, options in cases.items():
+        with TemporaryDirectory() as folder:
+            files, seconds = record(Path(folder), **options), options.get("seconds", 20)
+            runs = [(replay, *files), (replay, *files, "--execution-horizon", "8"), (baseline, files[0])]
+            print(f"| {name} |", *(f"{seconds / cpu_seconds(*run):.3g}x |" for run in runs), flush=True)
 
 
-def memory(folder: Path) -> None:
+def memory() -> None:
     print("| Recording | Minutes | Replay, MiB | Baseline, MiB |\n|---|---|---|---|")
     # Plain pictures compress well. Ten minutes of raw ones would be 33 GB.
     pictures = cache(picture)
@@ -162,29 +179,23 @@ def memory(folder: Path) -> None:
     }
     for name, options in cases.items():
         for minutes in (1, 10):
-            folder.mkdir()
-            recording, robot = make_bag(folder, 60 * minutes, options)
-            peaks = alone(replay, recording, robot), alone(baseline, recording)
+            with TemporaryDirectory() as folder:
+                recording, robot = record(Path(folder), 60 * minutes, **options)
+                peaks = alone(replay, recording, robot), alone(baseline, recording)
             print(f"| {name} | {minutes} | {peaks[0]:.0f} | {peaks[1]:.0f} |", flush=True)
-            shutil.rmtree(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="?", choices=["speed", "memory"], default="speed")
-    parser.add_argument("--seconds", type=int, default=20, help="of each recording that is timed")
+    parser.add_argument("what", nargs="?", choices=[*CASES, "memory"], default="speed")
     arguments = parser.parse_args()
     alone(int)  # Starts the server of processes while this one is still small.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     cv2.setNumThreads(1)
-    from groot_thor_ros.model.synthetic import write_metadata
-
-    with TemporaryDirectory() as scratch:
-        write_metadata(Path(scratch, "policy"), size="n1.7")
-        if arguments.what == "speed":
-            speed(Path(scratch, "case"), arguments.seconds)
-        else:
-            memory(Path(scratch, "case"))
+    if arguments.what in CASES:
+        speed(CASES[arguments.what])
+    else:
+        memory()
 
 
 if __name__ == "__main__":

@@ -24,14 +24,14 @@ from groot_thor_ros import load_policy
 from groot_thor_ros.cli.options import image_size
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import read_spec
-from groot_thor_ros.core.types import Array, Request, Size
+from groot_thor_ros.core.types import Array, Backend, Request, Size
 from groot_thor_ros.remote.layout import Layout
 from groot_thor_ros.remote.server import Server
 from groot_thor_ros.remote.service import Service
 from groot_thor_ros.remote.wire import Encoding, pack
 
 
-class Instant:
+class Instant(Backend):
     name, precision, capacity = "instant", "fp32", 512
 
     def run(self, request: Request) -> Array:

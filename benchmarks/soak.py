@@ -5,6 +5,7 @@
 It runs the node for ten minutes with three 640x480 cameras, and then through fifty cycles of configure, run and
 cleanup. Each figure is set beside its value after the first tenth, by when caches have filled.
 Exit status 1 means that memory grew by more than 2%, or that threads or open files were left behind.
+A fault is listed with its cause, and cleared.
 """
 
 import argparse
@@ -12,14 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from node import CONFIGURE_TIMEOUT, SPAWN, run_cameras
-from node_drivers import drive_joints
-from node_rig import Mannequin, write_random_checkpoint, write_robot_file
+from node import CONFIGURE_TIMEOUT, Watch, drivers, prepare, random_checkpoint
+from node_rig import CASES, Mannequin
 
 from groot_thor_ros.cli.options import positive_int, print_json
-from groot_thor_ros.control.robot_file import read_robot
-from groot_thor_ros.core.checkpoint import open_checkpoint
-from groot_thor_ros.core.types import Size
 from groot_thor_ros.ros.process import NodeProcess, node_process
 
 SAMPLES, MOST_GROWTH = 10, 0.02
@@ -40,13 +37,13 @@ def usage(node: NodeProcess) -> dict[str, float]:
     }
 
 
-def run(node: NodeProcess, seconds: float) -> tuple[dict[str, float], int]:
+def run(node: NodeProcess, seconds: float) -> tuple[dict[str, float], list[str]]:
     """Keeps the arm moving. Gives the least usage, which leaves out frames in flight, and the faults cleared."""
-    usages, faults = [], 0
+    usages, faults = [], []
     for _ in range(round(seconds)):
         if node.status.get("state") != "running":
-            if node.status.get("state") == "fault":
-                faults += 1
+            if node.fault:
+                faults.append(node.fault)
                 node.instruct("")
             node.instruct(Mannequin.instruction)
         node.spin(1)
@@ -63,7 +60,7 @@ def verdict(samples: list[dict[str, float]]) -> dict:
 def soak(node: NodeProcess, seconds: float) -> dict:
     node.change_state("configure", CONFIGURE_TIMEOUT)
     node.change_state("activate")
-    samples, faults = [], 0
+    samples, faults = [], []
     for _ in range(SAMPLES):
         sample, cleared = run(node, max(seconds / SAMPLES, 1))
         samples.append(sample)
@@ -71,21 +68,23 @@ def soak(node: NodeProcess, seconds: float) -> dict:
     chunks = int(node.status["chunks"])
     node.change_state("deactivate")
     node.change_state("cleanup")
-    return {"seconds": seconds, "chunks": chunks, "faults_cleared": faults, **verdict(samples)}
+    return {"seconds": seconds, "chunks": chunks, "faults": faults, **verdict(samples)}
 
 
 def cycle(node: NodeProcess, cycles: int) -> dict:
-    samples = []
+    samples, faults = [], []
     for number in range(1, cycles + 1):
         node.change_state("configure", CONFIGURE_TIMEOUT)
         node.change_state("activate")
         node.instruct(Mannequin.instruction)
         node.wait_for("a chunk", lambda: int(node.status["chunks"]) or node.status["state"] == "fault")
+        if node.fault:
+            faults.append(node.fault)
         node.change_state("deactivate")
         node.change_state("cleanup")
         if number % max(cycles // SAMPLES, 1) == 0:
             samples.append(usage(node))
-    return {"cycles": cycles, **verdict(samples)}
+    return {"cycles": cycles, "faults": faults, **verdict(samples)}
 
 
 def main() -> int:
@@ -94,15 +93,12 @@ def main() -> int:
     parser.add_argument("--cycles", type=positive_int, default=50)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint, path = Path(scratch) / "checkpoint", Path(scratch) / "robot.yaml"
-        write_random_checkpoint(checkpoint, "tiny", None)
-        embodiment = open_checkpoint(checkpoint).embodiment()
-        write_robot_file(path, checkpoint, embodiment, dict.fromkeys(embodiment.cameras, Size(640, 480)), 30)
-        robot, world = read_robot(path), Mannequin(embodiment)
-        with node_process(Path(scratch), {"robot": str(path), "backend": "torch", **PATIENT}, ALLOCATOR) as node:
-            cameras = SPAWN.Process(target=run_cameras, args=(node.peer.get_namespace(), robot, world, 30), daemon=True)
-            cameras.start()
-            drive_joints(node.peer, robot, world, 100, lambda now, points: None)
+        folder, case = Path(scratch), CASES["arm"]
+        robot, world = prepare(folder, random_checkpoint(folder, "tiny", None), "new_embodiment", case, None)
+        with (
+            node_process(folder, {"robot": str(robot.path), "backend": "torch", **PATIENT}, ALLOCATOR) as node,
+            drivers(Watch(node), robot, world, case, 30, 100),
+        ):
             result = {"soak": soak(node, arguments.seconds), "lifecycle": cycle(node, arguments.cycles)}
     print_json(result)
     return int(any(part["leaks"] for part in result.values()))

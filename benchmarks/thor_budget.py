@@ -15,7 +15,7 @@ from groot_thor_ros.cli.options import print_json
 from groot_thor_ros.core.policy import Policy
 from groot_thor_ros.core.spec import Spec, read_spec
 from groot_thor_ros.core.timing import measure_latency
-from groot_thor_ros.core.types import Array, Request, Size
+from groot_thor_ros.core.types import Array, Backend, Request, Size
 from groot_thor_ros.model.network import empty_network
 from groot_thor_ros.model.pixels import apply_steps
 from groot_thor_ros.model.synthetic import write_metadata
@@ -25,7 +25,7 @@ from groot_thor_ros.quant.recipe import BUILT_IN, load_recipe
 THOR_BYTES_PER_SECOND = 253e9
 
 
-class HostOnly:
+class HostOnly(Backend):
     name, precision, capacity = "host", "none", 64
 
     def __init__(self, spec: Spec, size: Size, resize: bool) -> None:
