@@ -13,6 +13,7 @@ from launch_ros.parameter_descriptions import ParameterValue
 
 from groot_thor_ros.demo.task import ON_ONE_CORE, ROBOT_FILE
 from groot_thor_ros.ros import transport
+from groot_thor_ros.ros.launching import refuse_strays
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
 
@@ -32,6 +33,7 @@ def generate_launch_description() -> LaunchDescription:
 
 
 def start(context: LaunchContext) -> list:
+    refuse_strays(__file__, context.argv, ARGUMENTS)
     transport.isolate()
     arguments = {"robot": str(ROBOT_FILE), "namespace": NAMESPACE, "use_sim_time": "true"}
     policy = IncludeLaunchDescription(

@@ -1,8 +1,5 @@
 """Starts the policy node and, unless told otherwise, configures and activates it."""
 
-import sys
-from pathlib import Path
-
 from launch.actions import DeclareLaunchArgument, EmitEvent, LogInfo, OpaqueFunction, RegisterEventHandler
 from launch.conditions import IfCondition
 from launch.event_handlers import OnProcessExit
@@ -16,9 +13,9 @@ from launch_ros.utilities import prefix_namespace
 from lifecycle_msgs.msg import Transition
 
 from groot_thor_ros.control.tuning import NODE_NAME, read_parameters
-from groot_thor_ros.core.errors import choices
 from groot_thor_ros.core.files import user_path
 from groot_thor_ros.ros import transport
+from groot_thor_ros.ros.launching import refuse_strays
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
 
@@ -42,7 +39,7 @@ def generate_launch_description() -> LaunchDescription:
 
 
 def start(context: LaunchContext) -> list:
-    refuse_strays(context)
+    refuse_strays(__file__, context.argv, ARGUMENTS)
     given = {name: LaunchConfiguration(name).perform(context) for name in ARGUMENTS}
     autostart = IfCondition(given["autostart"]).evaluate(context)
     # A file that includes this one may have pushed a namespace.
@@ -63,15 +60,6 @@ def start(context: LaunchContext) -> list:
     )
     advice = [LogInfo(msg=text)] if (text := transport.advice()) else []
     return [*advice, node, *(bring_up(node) if autostart else [])]
-
-
-def refuse_strays(context: LaunchContext) -> None:
-    """Launch ignores an argument that nobody reads, such as `speed:=0.2`. A file that includes this one has its own."""
-    if Path(__file__).name in (Path(word).name for word in sys.argv):
-        for name in {word.partition(":=")[0] for word in context.argv} - {*ARGUMENTS}:
-            raise ValueError(
-                f"there is no argument '{name}', and parameters go in params_file; {choices(name, ARGUMENTS)}"
-            )
 
 
 def parameters(given: dict[str, str], namespace: str, context: LaunchContext) -> dict:

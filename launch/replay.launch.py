@@ -21,6 +21,7 @@ from launch_ros.parameter_descriptions import ParameterValue
 from groot_thor_ros.control.robot_file import read_robot
 from groot_thor_ros.control.tuning import read_tuning
 from groot_thor_ros.core.files import user_path
+from groot_thor_ros.ros.launching import refuse_strays
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
 
@@ -44,6 +45,7 @@ def generate_launch_description() -> LaunchDescription:
 
 
 def start(context: LaunchContext) -> list:
+    refuse_strays(__file__, context.argv, ARGUMENTS)
     given = {name: LaunchConfiguration(name).perform(context) for name in ARGUMENTS}
     robot, bag = (str(user_path(given[name]).absolute()) for name in ("robot", "bag"))
     namespace, rate = f"/{given['namespace'].strip('/')}", float(given["rate"])

@@ -64,12 +64,20 @@ def test_it_activates_with_the_parameters_in_any_namespace(launch, tmp_path, dry
         (["policy", "robot:=absent.yaml"], "absent.yaml: No such file"),
         (["policy", "robot:=robot.yaml", "log_level:=loud"], "ended before it was active"),
         (["replay", "robot:=robot.yaml", "bag:=absent"], "the bag could not be played"),
+        (["replay", "robot:=robot.yaml", "bag:=absent", "instructions:=lift"], "did you mean 'instruction'"),
+        (["demo", "episode:=1"], "did you mean 'episodes'"),
     ],
 )
 def test_a_failure_ends_the_launch(launch, arguments, cause):
     with launch(*arguments) as (process, log):
         assert cause in log()
     assert process.returncode == 1
+
+
+def test_launchs_own_options_are_not_strays(launch):
+    options = "--launch-prefix", "nice", "--launch-prefix-filter", ".*", "emulate_tty:=false", "sigterm_timeout:=9"
+    with launch("policy", "robot:=robot.yaml", "dry_run:=true", *options) as (_, log):
+        assert "Dry run" in log(until="idle")
 
 
 def test_a_section_counts_only_in_its_own_namespace(launch, tmp_path):

@@ -1,0 +1,20 @@
+"""What the launch files share. It runs on the system's Python, inside `ros2 launch`."""
+
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from groot_thor_ros.core.errors import InputError, choices
+
+_READ_BY_LAUNCH = ("launch-prefix", "launch-prefix-filter", "emulate_tty", "sigterm_timeout", "sigkill_timeout")
+"""The first two are how `ros2 launch` passes on its options of those names."""
+
+
+def refuse_strays(launch_file: str, words: Iterable[str], arguments: Collection[str]) -> None:
+    """Launch ignores an argument that nobody reads, such as `speed:=0.2`. A file that includes this one has its own."""
+    if Path(launch_file).name not in (Path(word).name for word in sys.argv):
+        return
+    for name in (word.partition(":=")[0] for word in words):
+        if name not in (*arguments, *_READ_BY_LAUNCH):
+            hint = ", and parameters go in params_file" if "params_file" in arguments else ""
+            raise InputError(f"there is no argument '{name}'{hint}; {choices(name, arguments)}")
