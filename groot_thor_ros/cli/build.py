@@ -129,8 +129,8 @@ def _share(text: str) -> float:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
         share = 0
-    if not 0 < share < float("inf"):
-        raise argparse.ArgumentTypeError(f"expected a share above 0, such as 0.02 or 2%, not '{text}'")
+    if not 0 < share < 1:  # A bare 2 is meant as 2%, and would pass any bundle.
+        raise argparse.ArgumentTypeError(f"expected a share between 0 and 1, such as 0.02 or 2%, not '{text}'")
     return share
 
 

@@ -129,6 +129,13 @@ def test_what_cannot_work_is_refused_before_any_work(thor, on_gpu, build, gpu, w
     assert not list(build.output.parent.glob("*bundle*"))
 
 
+@pytest.mark.parametrize("limit", ["1", "2", "100%", "0", "nan", "0,02"])
+def test_a_limit_that_is_no_share_is_refused(build, limit, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        build("--backend", "torch", "--max-error", limit)
+    assert "such as 0.02 or 2%" in capfd.readouterr().err
+
+
 def test_tensorrt_must_be_there_and_recent(thor, build, monkeypatch):
     monkeypatch.setattr(sys.modules["tensorrt"], "__version__", "10.3.0")
     assert "10.3.0 is not supported" in build().said
