@@ -14,11 +14,12 @@ from groot_thor_ros import __version__
 from groot_thor_ros.bundle.load import weights_file
 from groot_thor_ros.bundle.manifest import PROFILE, fingerprint
 from groot_thor_ros.bundle.options import Options
-from groot_thor_ros.bundle.progress import bar, phase, resumed
+from groot_thor_ros.bundle.progress import phase, resumed
 from groot_thor_ros.bundle.reference import Reference
 from groot_thor_ros.bundle.workshop import Workshop
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.files import cache_file
+from groot_thor_ros.core.progress import progress_bar
 from groot_thor_ros.core.types import Backend, Request
 from groot_thor_ros.quant import machine
 from groot_thor_ros.quant.apply import apply_plan
@@ -185,7 +186,7 @@ class TensorRtTarget(OnnxTarget):
         return [work.shop.bundle / PROFILE]
 
     def _build(self, graph: Path, path: Path) -> None:
-        with bar() as show:
+        with progress_bar() as show:
             engine = self.builder.build(graph, show)
         graph_weights_file(graph).unlink()  # First, so that the disk never holds these weights twice.
         path.write_bytes(engine)

@@ -12,6 +12,7 @@ from groot_thor_ros.core.base import BasePolicy
 from groot_thor_ros.core.embodiment import Embodiment
 from groot_thor_ros.core.errors import InputError
 from groot_thor_ros.core.policy import Policy
+from groot_thor_ros.core.progress import progress_bar
 from groot_thor_ros.data.bag import open_bags
 from groot_thor_ros.data.metadata import is_dataset
 from groot_thor_ros.load import load_policy, open_embodiment
@@ -19,7 +20,6 @@ from groot_thor_ros.replay.evaluation import Evaluation
 from groot_thor_ros.replay.output_bag import open_output_bag
 from groot_thor_ros.replay.results import Results
 from groot_thor_ros.replay.sources import BagSource, DatasetSource, Settings
-from groot_thor_ros.replay.terminal import progress_bar
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Replay:
             results = Results(joints, description | {"units": units, "execution_horizon": horizon})
             results.note(*notes)
             output = stack.enter_context(open_output_bag(self.output_bag)) if self.output_bag else None
-            with progress_bar() as progress:
+            with progress_bar("Replaying") as progress:
                 source.play(Evaluation(results, policy, other, horizon, output), progress)
         if unscored := [name for name, count in zip(joints.names, results.errors.count, strict=True) if not count]:
             results.note(f"the recording has no commands or states to compare with for {', '.join(unscored)}")

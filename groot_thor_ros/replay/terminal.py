@@ -1,28 +1,13 @@
-"""Tables and a progress bar. Users' text is never read as markup."""
+"""The tables on the terminal. Users' text is never read as markup."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from groot_thor_ros.replay import wording
 from groot_thor_ros.replay.results import Results
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[float], None]]:
-    """On standard error, if that is a terminal."""
-    console = Console(stderr=True)
-    if not console.is_terminal:  # In some releases of rich, even a disabled bar leaves an empty line.
-        yield lambda share: None
-        return
-    with Progress(console=console, transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("Replaying", total=1)
-        yield lambda share: bar.update(task, completed=share)
 
 
 def print_tables(results: Results, summary: dict[str, Any]) -> None:
