@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 from support.controller import SECOND
 from support.policies import ScriptedPolicy, wave
-from support.rig import ARM_KEYS, JOINTS, Rig, make_embodiment
+from support.rig import ARM_KEYS, JOINTS, Rig, make_embodiment, write_arm_checkpoint
 
 from groot_thor_ros import load_policy
 from groot_thor_ros.control.chunking import Plan
 from groot_thor_ros.control.rotations import CONVENTIONS
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.model.synthetic import Robot, write_checkpoint
 
 MODES = ["rtc", "blend", "replace"]
 
@@ -117,8 +116,7 @@ def test_what_runs_during_an_inference_does_not_depend_on_its_answer():
 
 @pytest.fixture(scope="module")
 def relative_policy(tmp_path_factory):
-    robots = {"new_embodiment": Robot(("front",), ARM_KEYS, ARM_KEYS, relative={"single_arm": 0.5})}
-    return load_policy(write_checkpoint(tmp_path_factory.mktemp("relative"), robots=robots), backend="torch")
+    return load_policy(write_arm_checkpoint(tmp_path_factory.mktemp("relative"), reach=0.5), backend="torch")
 
 
 def test_a_real_policy_continues_relative_actions_from_absolute_targets(relative_policy):

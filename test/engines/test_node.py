@@ -7,10 +7,9 @@ pytest.importorskip("rclpy")
 
 from rclpy.parameter import Parameter
 from support.dds_rig import SUCCESS, DdsRig, ros_context
-from support.rig import ARM_KEYS, write_robot
+from support.rig import write_arm_checkpoint, write_robot
 
 from groot_thor_ros import load_policy
-from groot_thor_ros.model.synthetic import Robot, write_checkpoint
 from groot_thor_ros.ros.node import PolicyNode
 
 
@@ -22,11 +21,7 @@ def context():
 
 @pytest.fixture
 def robot_file(thor, command, tmp_path):
-    robots = {"new_embodiment": Robot(("front",), ARM_KEYS, ARM_KEYS, {"single_arm": 0.2})}
-    checkpoint, path = (
-        write_checkpoint(tmp_path / "checkpoint", robots=robots),
-        write_robot(tmp_path, {"policy": "bundle"}),
-    )
+    checkpoint, path = write_arm_checkpoint(tmp_path / "checkpoint"), write_robot(tmp_path, {"policy": "bundle"})
     assert command(checkpoint, "--robot", path, "--output", tmp_path / "bundle", "--precision", "fp16").status == 0
     thor.events.clear()
     return path

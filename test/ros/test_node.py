@@ -22,11 +22,10 @@ from support.controller import SECOND
 from support.dds_rig import SUCCESS, nanoseconds
 from support.outputs import FORWARD, GRIPPER, POSE, SPLIT, TOOL_KEYS, TWIST, VELOCITY
 from support.policies import ScriptedPolicy, wave
-from support.rig import ARM_KEYS, JOINTS, make_embodiment
+from support.rig import ARM_KEYS, JOINTS, make_embodiment, write_arm_checkpoint
 
 from groot_thor_ros import Observation, Prefix, load_policy
 from groot_thor_ros.control.tuning import RULES, read_parameters
-from groot_thor_ros.model.synthetic import Robot, write_checkpoint
 from groot_thor_ros.ros import inputs, reports, session
 
 needs_messages = pytest.mark.skipif(not reports.ActionChunk, reason="needs the built messages")
@@ -213,8 +212,7 @@ def test_a_dry_run_publishes_only_chunks(dds_rig):
 
 @needs_messages
 def test_a_chunk_carries_all_that_it_takes_to_compute_it_again(dds_rig, tmp_path):
-    robots = {"new_embodiment": Robot(("front",), ARM_KEYS, ARM_KEYS, relative={"single_arm": 0.3})}
-    policy = load_policy(write_checkpoint(tmp_path / "checkpoint", robots=robots), backend="torch")
+    policy = load_policy(write_arm_checkpoint(tmp_path / "checkpoint", reach=0.3), backend="torch")
     rig, frames = dds_rig(policy=policy, seed=5), {}
     deliver = rig.deliver
 

@@ -23,7 +23,7 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.controller import SECOND, TrajectoryController
 from support.dds_rig import DOMAIN, PATIENCE, from_ros, to_ros
-from support.rig import JOINTS, image, joint_state, make_robot, write_robot
+from support.rig import JOINTS, image, joint_state, make_robot, write_arm_checkpoint, write_robot
 from trajectory_msgs.msg import JointTrajectory
 
 NODE = ["-m", "groot_thor_ros.ros.node"]
@@ -130,12 +130,8 @@ class Session:
 
 @pytest.fixture(scope="module")
 def robot_file(tmp_path_factory):
-    from groot_thor_ros.model.synthetic import Robot, write_checkpoint
-
-    folder, keys = tmp_path_factory.mktemp("process"), {"single_arm": 5, "gripper": 1}
-    write_checkpoint(
-        folder / "checkpoint", robots={"new_embodiment": Robot(("front",), keys, keys, {"single_arm": 0.2})}
-    )
+    folder = tmp_path_factory.mktemp("process")
+    write_arm_checkpoint(folder / "checkpoint")
     return write_robot(folder)
 
 

@@ -79,6 +79,12 @@ def _embodiment(options):
         return open_checkpoint(synthetic.write_metadata(Path(folder), robots=robots)).embodiment()
 
 
+def write_arm_checkpoint(folder, reach=0.2):
+    """A tiny checkpoint that fits ARM. Its arm's actions are relative, by at most `reach`."""
+    robots = {"new_embodiment": synthetic.Robot(("front",), ARM_KEYS, ARM_KEYS, relative={"single_arm": reach})}
+    return synthetic.write_checkpoint(folder, robots=robots)
+
+
 def header(stamp, frame=""):
     return SimpleNamespace(stamp=SimpleNamespace(sec=stamp // SECOND, nanosec=stamp % SECOND), frame_id=frame)
 
