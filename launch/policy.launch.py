@@ -1,21 +1,17 @@
 """Starts the policy node and, unless told otherwise, configures and activates it."""
 
-from launch.actions import DeclareLaunchArgument, EmitEvent, LogInfo, OpaqueFunction, RegisterEventHandler
+from launch.actions import DeclareLaunchArgument, LogInfo, OpaqueFunction, RegisterEventHandler
 from launch.conditions import IfCondition
-from launch.event_handlers import OnProcessExit
-from launch.events import matches_action
+from launch.event_handlers import OnProcessExit, OnProcessIO
 from launch.substitutions import LaunchConfiguration
 from launch_ros.actions import LifecycleNode
-from launch_ros.event_handlers import OnStateTransition
-from launch_ros.events.lifecycle import ChangeState
 from launch_ros.parameter_descriptions import ParameterValue
 from launch_ros.utilities import prefix_namespace
-from lifecycle_msgs.msg import Transition
 
 from groot_thor_ros.control.tuning import NODE_NAME, read_parameters
 from groot_thor_ros.core.files import user_path
 from groot_thor_ros.ros import transport
-from groot_thor_ros.ros.launching import refuse_strays
+from groot_thor_ros.ros.launching import ACTIVE, AUTOSTART, refuse_strays
 from groot_thor_ros.share import share_folder
 from launch import LaunchContext, LaunchDescription
 
@@ -54,12 +50,13 @@ def start(context: LaunchContext) -> list:
         name=NODE_NAME,
         namespace=given["namespace"],
         parameters=[literal(values)],
+        arguments=[AUTOSTART] if autostart else [],
         ros_arguments=["--log-level", f"{logger}:={given['log_level']}"],
         additional_env=transport.environment(),
         output="screen",
     )
     advice = [LogInfo(msg=text)] if (text := transport.advice()) else []
-    return [*advice, node, *(bring_up(node) if autostart else [])]
+    return [*advice, *(watch_start(node) if autostart else []), node]
 
 
 def parameters(given: dict[str, str], namespace: str, context: LaunchContext) -> dict:
@@ -76,33 +73,19 @@ def literal(values: dict) -> dict:
     return {name: ParameterValue(each, value_type=str) if type(each) is str else each for name, each in values.items()}
 
 
-def bring_up(node: LifecycleNode) -> list:
-    """Once only: later transitions are the user's. A failure ends the launch, with status 1."""
-    reached = set()
+def watch_start(node: LifecycleNode) -> list:
+    """If the node ends before it is active, so does the launch. A later end must not take the controllers along."""
+    active = False
 
-    def change(transition: int) -> EmitEvent:
-        return EmitEvent(event=ChangeState(lifecycle_node_matcher=matches_action(node), transition_id=transition))
-
-    def after(step: str, goal: str, actions: list) -> RegisterEventHandler:
-        def go_on(context: LaunchContext) -> list:
-            if context.locals.event.goal_state != goal:
-                raise RuntimeError(f"{step} {NODE_NAME} failed: its log above says why")
-            reached.add(goal)
-            return actions
-
-        entities = [OpaqueFunction(function=go_on)]
-        return RegisterEventHandler(
-            OnStateTransition(target_lifecycle_node=node, start_state=step, entities=entities, handle_once=True)
-        )
+    def printed(event) -> None:
+        nonlocal active
+        active |= ACTIVE.encode() in event.text
 
     def ended(event, context: LaunchContext) -> None:
-        """Launch would wait for ever for its services. A later end must not take a robot's controllers along."""
-        if "active" not in reached and not context.is_shutdown:
+        if not (active or context.is_shutdown):
             raise RuntimeError(f"{NODE_NAME} ended before it was active: its log above says why")
 
     return [
+        RegisterEventHandler(OnProcessIO(target_action=node, on_stdout=printed)),
         RegisterEventHandler(OnProcessExit(target_action=node, on_exit=ended)),
-        after("configuring", "inactive", [change(Transition.TRANSITION_ACTIVATE)]),
-        after("activating", "active", []),
-        change(Transition.TRANSITION_CONFIGURE),
     ]

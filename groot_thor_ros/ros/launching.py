@@ -1,4 +1,4 @@
-"""What the launch files share. It runs on the system's Python, inside `ros2 launch`."""
+"""What the launch files share with each other and the node. It runs on the system's Python, inside `ros2 launch`."""
 
 import sys
 from collections.abc import Collection, Iterable
@@ -6,6 +6,10 @@ from pathlib import Path
 
 from groot_thor_ros.core.errors import InputError, choices
 
+AUTOSTART = "--autostart"
+"""Makes the node configure and activate itself. Over DDS, a request or an event that races with discovery is lost."""
+ACTIVE = "The node is active."
+"""What it then prints on standard output, at any log level."""
 _READ_BY_LAUNCH = ("launch-prefix", "launch-prefix-filter", "emulate_tty", "sigterm_timeout", "sigkill_timeout")
 """The first two are how `ros2 launch` passes on its options of those names."""
 

@@ -23,6 +23,7 @@ from groot_thor_ros.control.tuning import NODE_NAME, RULES, Tuning
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.load import load_policy
 from groot_thor_ros.ros import transport
+from groot_thor_ros.ros.launching import ACTIVE, AUTOSTART
 from groot_thor_ros.ros.parameters import Parameters
 from groot_thor_ros.ros.reports import Reports, Status
 from groot_thor_ros.ros.session import Loader, Session
@@ -83,6 +84,11 @@ class PolicyNode(LifecycleNode):
         self.close()
         return super().on_error(state)
 
+    def bring_up(self) -> bool:
+        """Configure and activate. Whether both succeeded before any signal came."""
+        steps = self.trigger_configure, self.trigger_activate
+        return all(step() == SUCCESS and not self.interrupted_by for step in steps)
+
     def close(self) -> None:
         """Hold the robot if it is moving, then free the policy."""
         session, self._session, self._failure = self._session, None, None
@@ -126,7 +132,7 @@ class PolicyNode(LifecycleNode):
         self._reported += 1
         if self._session:
             self._session.survey()
-        self._report(diagnose=self._reported % REPORTS_A_SECOND == 0)
+        self._report(diagnose=self._reported % REPORTS_A_SECOND == 1)
 
     def _on_reset(self, request: Trigger.Request, response: Trigger.Response) -> Trigger.Response:
         response.success = self._session is not None
@@ -191,8 +197,14 @@ def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
     executor = SingleThreadedExecutor()
     executor.add_node(node)
     _wake_on_signals(executor)
+    status = 0
     try:
-        while not node.interrupted_by:
+        if AUTOSTART in (sys.argv if args is None else args):
+            if node.bring_up():
+                print(ACTIVE, flush=True)
+            elif not node.interrupted_by:
+                status = 1
+        while not (status or node.interrupted_by):
             executor.spin_once()
     finally:
         # Under `ros2 launch` a Ctrl-C comes twice, and Python drops its handlers while it ends.
@@ -204,7 +216,7 @@ def main(args: list[str] | None = None, load: Loader = load_policy) -> int:
         rclpy.shutdown()
     if node.hung:
         os._exit(1)  # The interpreter cannot end cleanly under a thread that is stuck in native code.
-    return 0
+    return status
 
 
 if __name__ == "__main__":

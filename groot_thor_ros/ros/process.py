@@ -50,7 +50,8 @@ class NodeLink:
 
     def change_state(self, transition: str, timeout: float = PATIENCE) -> None:
         """`transition` is configure, activate, deactivate or cleanup."""
-        self.wait_for("the node to start", self._change_state.service_is_ready)
+        # A status shows that the node has found this peer too. A request that comes before that can be lost.
+        self.wait_for("the node to start", lambda: self.status and self._change_state.service_is_ready())
         request = ChangeState.Request(transition=Transition(id=getattr(Transition, f"TRANSITION_{transition.upper()}")))
         answer = self._change_state.call_async(request)
         self.wait_for(transition, answer.done, timeout)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -75,9 +76,27 @@ def test_a_failure_ends_the_launch(launch, arguments, cause):
 
 
 def test_launchs_own_options_are_not_strays(launch):
-    options = "--launch-prefix", "nice", "--launch-prefix-filter", ".*", "emulate_tty:=false", "sigterm_timeout:=9"
+    options = "emulate_tty:=true", "sigterm_timeout:=9", "--launch-prefix", "nice", "--launch-prefix-filter", ".*"
     with launch("policy", "robot:=robot.yaml", "dry_run:=true", *options) as (_, log):
         assert "Dry run" in log(until="idle")
+
+
+def test_a_node_that_dies_later_does_not_end_the_launch(launch, tmp_path):
+    include = '<include file="$(find-pkg-share groot_thor_ros)/launch/policy.launch.py"/>'
+    (tmp_path / "mine.launch.xml").write_text(f'<launch><executable cmd="sleep 999"/>{include}</launch>')
+    with launch("mine.launch.xml", "robot:=robot.yaml", "dry_run:=true", "log_level:=fatal") as (process, log):
+        started = re.search(r"policy_node.*started with pid \[(\d+)", log(until="The node is active"))
+        os.kill(int(started[1]), signal.SIGKILL)
+        assert "process has died" in log(until="process has died")
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(2)
+
+
+def test_without_autostart_the_node_waits_unconfigured(launch):
+    with launch("policy", "robot:=robot.yaml", "autostart:=false") as (_, log):
+        words = "--no-daemon", "--once", "/groot_policy/status", "groot_thor_ros/msg/PolicyStatus"
+        assert "state: inactive" in subprocess.check_output(["ros2", "topic", "echo", *words], text=True)
+    assert "loading" not in log()
 
 
 def test_a_section_counts_only_in_its_own_namespace(launch, tmp_path):

@@ -40,6 +40,14 @@ class Slow(ScriptedPolicy):
         return super().act(*arguments, **options)
 sys.exit(main(load=lambda source, **_: Slow(open_checkpoint(source).embodiment(), lambda seconds: 0.5)))
 """
+INTERRUPTED = """
+import os, signal, sys, time
+from groot_thor_ros.ros.node import main
+def load(source, **_):
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.3)
+sys.exit(main(load=load))
+"""
 PATIENT = dict.fromkeys(("camera_timeout", "state_timeout", "inference_timeout"), 10) | {"speed": 0.05}
 
 
@@ -69,6 +77,7 @@ class Session:
         self.process = subprocess.Popen(
             [sys.executable, *command, "--ros-args", *arguments],
             env={**os.environ, "ROS_DOMAIN_ID": str(DOMAIN), "PYTHONPATH": os.pathsep.join(paths)},
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -188,6 +197,27 @@ def test_the_ticks_hold_the_arm_while_the_back_end_hangs(launch):
     session.start()
     session.wait(lambda: session.reports[-1].startswith("fault: backend_hung") and session.trajectories[-1][0] == 0)
     assert not session.trajectories[-1][3].any()
+
+
+def test_autostart_needs_no_request_and_happens_once(launch):
+    session = launch("-c", SCRIPTED.format(latency=0.01), "--autostart")
+    session.wait(lambda: session.controller.accepted >= 8)
+    assert session.change(Transition.TRANSITION_DEACTIVATE)
+    session.wait(lambda: sum(report.startswith("inactive: deactivated") for report in session.reports) > 1)
+    session.end(signal.SIGTERM)
+    assert (session.process.returncode, session.process.stdout.read()) == (0, "The node is active.\n")
+
+
+def test_a_failed_autostart_ends_the_process(launch):
+    process = launch(*NODE, "--autostart", robot="absent.yaml").process
+    assert process.wait(PATIENCE) == 1
+    assert "absent.yaml: No such file" in process.stderr.read() and not process.stdout.read()
+
+
+def test_a_signal_during_autostart_is_no_failure(launch):
+    process = launch("-c", INTERRUPTED, "--autostart").process
+    assert process.wait(PATIENCE) == 0
+    assert "interrupted" in process.stderr.read() and not process.stdout.read()
 
 
 def test_a_parameter_file_that_ros_cannot_read_is_named(tmp_path):
