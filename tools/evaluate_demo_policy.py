@@ -70,6 +70,8 @@ def measure(
     """The default delay is one tick, about what a Thor takes."""
     torch.set_num_threads(1)
     simulation = Simulation(blank_camera=control == "blank-camera")
+    if control == "blank-camera":
+        parameters["frozen_timeout"] = 0
     with closing(simulation.world):
         if control == "demonstrator":
             policy = Demonstrator(simulation)

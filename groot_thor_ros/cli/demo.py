@@ -110,6 +110,8 @@ def _play(
         robot.write_text(json.dumps(wiring, ensure_ascii=False), encoding="utf-8")
         backend = arguments.backend or "auto"
         parameters = {"robot": str(robot), "backend": backend, "precision": arguments.precision, "use_sim_time": True}
+        if arguments.control == "blank-camera":  # The node would stop the arm, and the policy go untested.
+            parameters["frozen_timeout"] = 0
         environment = {"OMP_NUM_THREADS": "1"} if arguments.backend or arguments.policy else ON_ONE_CORE
         with node_process(Path(scratch), parameters, environment) as node:
             simulation = Simulation(blank_camera=arguments.control == "blank-camera")

@@ -17,8 +17,6 @@ from groot_thor_ros.core.types import Array, Size
 
 VISIBLE_MOTION = 0.05
 """Radians or metres: a robot that has moved this far should have changed the picture."""
-LIVE_AFTER = 3
-"""A picture that changed in this many frames running comes from a live camera."""
 _SAMPLE_STRIDE = 211
 _COMPARED_WHOLE = 64 << 10
 _ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
@@ -101,13 +99,6 @@ class Frame:
         except InputError as error:
             raise Problem(Cause.BAD_IMAGE, f"camera '{self.camera.key}' on {self.camera.topic}: {error}") from None
 
-    @property
-    def blank(self) -> bool:
-        try:
-            return bool((self.pixels == self.pixels[0, 0]).all())
-        except Problem:
-            return False
-
 
 class Feed:
     """The recent frames of one camera."""
@@ -118,43 +109,29 @@ class Feed:
         self.frames: History[Frame] = History(offsets)
         self._received = 0
         self._sample = b""
-        self._changes = 0
-        self._live = self._placeholder = False
         self._pose = np.zeros(0)
         self._repeated: float | None = None
         """Seconds for which the picture has stayed the same since the robot moved."""
 
     def receive(self, message: Any, stamp: int, now: int, pose: Array, step: float, timeout: float) -> None:
         """`pose` is the robot's, by which to tell whether the picture should have changed."""
-        self.frames.add(stamp, frame := Frame(self.camera, message, stamp), step, timeout)
+        self.frames.add(stamp, Frame(self.camera, message, stamp), step, timeout)
         elapsed, self._received = (now - self._received) / SECOND, now
 
         if (sample := _sample(message)) != self._sample:
             self._sample, self._pose, self._repeated = sample, pose, None
-            self._changes += 1
-            self._live |= self._changes > LIVE_AFTER
             return
-        self._changes = 0
         self._pose = np.where(np.isnan(self._pose), pose, self._pose)
         if self._repeated is not None:
             self._repeated += min(max(elapsed, 0), timeout)
         elif (np.abs(pose - self._pose) > VISIBLE_MOTION).any():
-            self._repeated, self._placeholder = 0.0, not self._live and frame.blank
+            self._repeated = 0.0
 
     def problem(self, now: int, tuning: Tuning) -> Problem | None:
         if self.frames.newest is None:
             return Problem(Cause.STALE_CAMERA, f"{self.name} has sent nothing yet")
         if stale := staleness(self.name, self.frames.newest, self._received, now, tuning.camera_timeout):
             return Problem(Cause.STALE_CAMERA, stale)
-        if not self._placeholder and self._repeats(tuning):
+        if not self.camera.placeholder and 0 < tuning.frozen_timeout < (self._repeated or 0):
             return Problem(Cause.FROZEN_CAMERA, f"{self.name} is frozen: it repeats one picture while the robot moves")
         return None
-
-    def warning(self, tuning: Tuning) -> str | None:
-        """One flat colour, from a camera that was never live, stands in for a camera that the robot lacks."""
-        if self._placeholder and self._repeats(tuning):
-            return f"{self.name} has only ever shown a blank picture, though the robot moved"
-        return None
-
-    def _repeats(self, tuning: Tuning) -> bool:
-        return 0 < tuning.frozen_timeout < (self._repeated or 0)

@@ -262,7 +262,7 @@ class Loop:
     def warnings(self, now: int) -> list[str]:
         if self.state is not Phase.RUNNING:
             return []
-        found = self.observer.warnings()
+        found = []
         if limited := self.governor.limited(now):
             found.append(f"commands are being limited: {', '.join(limited)}")
         if self._unfamiliar:

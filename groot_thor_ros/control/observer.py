@@ -87,9 +87,6 @@ class Observer:
             problem = problem or feed.problem(now, self.tuning)
         return problem or (self._unfilled() if self._has_history else None)
 
-    def warnings(self) -> list[str]:
-        return [warning for feed in self._feeds if (warning := feed.warning(self.tuning))]
-
     def snapshot(self, now: int) -> Snapshot:
         """Call it only while there is no `problem`."""
         rows = self._rows.pick(self.step) if self._has_state_history else [self.readings.values]

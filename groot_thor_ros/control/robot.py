@@ -35,6 +35,8 @@ class Camera:
     """Degrees clockwise."""
     flip: str | None = None
     fit: str | None = None
+    placeholder: bool = False
+    """A fixed picture stands in for a camera that the robot lacks, so it is never taken for frozen."""
 
 
 @dataclass(frozen=True)

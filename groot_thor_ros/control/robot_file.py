@@ -103,7 +103,7 @@ def _server(entry: Entry, folder: Path, cameras: Mapping[str, Camera], states: M
 
 
 def _camera(key: str, entry: Entry) -> Camera:
-    entry.only("topic", "size", "type", "rotate", "flip", "fit")
+    entry.only("topic", "size", "type", "rotate", "flip", "fit", "placeholder")
     topic, size = entry.topic("topic"), entry.integers("size")
     if len(size) != 2 or not all(1 < side <= MAX_IMAGE_SIDE for side in size):
         raise entry.wrong("size", f"[width, height], each from 2 to {MAX_IMAGE_SIDE}")
@@ -118,6 +118,7 @@ def _camera(key: str, entry: Entry) -> Camera:
         rotate=int(entry.number("rotate", 0)) % 360,
         flip=entry.option("flip", ("horizontal", "vertical"), None),
         fit=entry.option("fit", ("crop", "pad", "stretch"), None),
+        placeholder=entry.flag("placeholder", False),
     )
 
 

@@ -79,7 +79,6 @@ class Ticker:
                 yield message
         finally:
             self._results.limited.update(loop.governor.limited_counts)
-            self._results.note(*loop.observer.warnings())
 
     def _advance(self, time: int) -> None:
         """Fire what is due before `time`."""

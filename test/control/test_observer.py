@@ -194,11 +194,14 @@ def test_a_still_picture_is_frozen_only_once_the_robot_has_moved():
     assert observer.problem(T + MS) is None
 
 
-def test_a_placeholder_picture_is_reported_but_allowed():
-    observer = Observer(make_robot(), make_embodiment())
+@pytest.mark.parametrize("placeholder", [None, True])
+def test_a_camera_that_was_always_black_is_frozen_unless_it_is_a_placeholder(placeholder):
+    observer = Observer(make_robot({"cameras.front.placeholder": placeholder}), make_embodiment())
     for frame in range(50):
-        feed(observer, now := T + frame * 30 * MS, position=frame / 50)
-    assert observer.problem(now) is None and "only ever shown a blank picture" in observer.warnings()[0]
+        feed(observer, now := T + frame * 30 * MS, level=0, position=frame / 50)
+    assert (observer.problem(now) and observer.problem(now).cause) == (None if placeholder else "frozen_camera")
+    observer.receive("/joint_states", joint_state(now + SECOND, JOINTS, [1] * 6), now + SECOND)
+    assert observer.problem(now + SECOND).cause == "stale_camera"
 
 
 @pytest.mark.parametrize("ahead", [False, True])
