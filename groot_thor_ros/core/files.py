@@ -172,7 +172,8 @@ class Fields:
     def numbers(self, key: str, count: int | None, default: Any = REQUIRED) -> tuple[float, ...]:
         """So many of them or, without a `count`, at least one."""
         values = self.items(key, default)
-        if not all(map(_is_number, values)) or len(values) != (count or len(values) or 1):
+        finite = all(_is_number(value) and abs(value) < 1e300 for value in values)  # Their differences too.
+        if not finite or len(values) != (count or len(values) or 1):
             raise self.wrong(key, f"a list of {count or 'finite'} numbers")
         return tuple(map(float, values))
 

@@ -51,3 +51,8 @@ def test_numbers_are_finite(value):
     for read in (lambda: file.number("one"), lambda: file.integers("many"), lambda: file.numbers("many", 1)):
         with pytest.raises(InputError, match=r"file: \w+ must be"):
             read()
+
+
+def test_a_range_whose_width_would_overflow_is_refused():
+    with pytest.raises(InputError, match="position must be a list of 2 numbers"):
+        Fields({"position": [-1.7e308, 1.7e308]}, "file").numbers("position", 2)
