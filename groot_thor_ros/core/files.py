@@ -32,6 +32,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def by_number(path: Path) -> str:
+    """A key that sorts take_2 before take_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     _read_start(path, len(_LFS_POINTER))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import user_path
+from groot_thor_ros.core.files import by_number, user_path
 from groot_thor_ros.core.server import is_server
 from groot_thor_ros.core.versions import Version
 
@@ -55,10 +55,6 @@ def locate(source: str | Path) -> Source:
 
 def checkpoints_within(folder: Path, shown: Path | None = None) -> str:
     """The end of a message about a checkpoint's parent folder, such as a training run's: the latest come first."""
-
-    def by_number(path: Path) -> list[int | str]:
-        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
-
     configs = [*folder.glob("*/config.json")] or folder.glob("*/*/config.json")
     found = sorted((path.parent.relative_to(folder) for path in configs), key=by_number, reverse=True)
     names = [str((shown or folder) / path) for path in found if path.name != "backbone"]

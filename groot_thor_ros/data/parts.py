@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from groot_thor_ros.core.errors import InputError
-from groot_thor_ros.core.files import Fields, read_yaml, refuse_lfs_pointer
+from groot_thor_ros.core.files import Fields, by_number, read_yaml, refuse_lfs_pointer
 from groot_thor_ros.data.storage.blocks import BagFile, Record, zstd
 from groot_thor_ros.data.storage.mcap import McapFile
 from groot_thor_ros.data.storage.ros1 import Ros1File
@@ -127,7 +127,7 @@ def missing_files(folder: Path) -> str | None:
 
 
 def _in_order(folder: Path) -> list[Path]:
-    return sorted(folder.iterdir(), key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    return sorted(folder.iterdir(), key=by_number)
 
 
 def _bag_files(folder: Path) -> list[Path]:
