@@ -41,7 +41,7 @@ class Writer:
         self._packer = self._new()
 
     def write(self, message: Any) -> memoryview:
-        """Valid until the next call, and before msgpack 1.1 only while the writer lives."""
+        """Valid until the next call."""
         try:
             self._packer.reset()
         except BufferError:  # ZeroMQ lets go of the last message on a thread of its own, which may be late.
@@ -54,8 +54,7 @@ class Writer:
 
 
 def pack(message: Any, encoding: Encoding = Encoding.CURRENT) -> bytes:
-    writer = Writer(encoding)
-    return bytes(writer.write(message))
+    return bytes(Writer(encoding).write(message))
 
 
 def unpack(data: bytes | memoryview) -> tuple[Any, Encoding]:
