@@ -206,6 +206,13 @@ class Gather(nn.Module):
         return rows if base is None else base + rows
 
 
+class Collect(nn.Module):
+    """Puts tensors of one shape along a new first axis. The model only ever takes the result apart again."""
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        return torch.stack(tensors)
+
+
 class EulerStep(nn.Module):
     def __init__(self, size: float) -> None:
         super().__init__()

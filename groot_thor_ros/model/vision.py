@@ -11,7 +11,16 @@ from groot_thor_ros.checkpoint.architecture import VisionConfig
 from groot_thor_ros.checkpoint.images import ImageSettings
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.model.block import Block
-from groot_thor_ros.model.layers import Attention, FeedForward, Linear, Norm, Projection, Rotary, rotation_table
+from groot_thor_ros.model.layers import (
+    Attention,
+    Collect,
+    FeedForward,
+    Linear,
+    Norm,
+    Projection,
+    Rotary,
+    rotation_table,
+)
 from groot_thor_ros.model.weights import Weights
 
 EPSILON = 1e-6
@@ -47,14 +56,19 @@ def patchify(images: Tensor, config: VisionConfig) -> Tensor:
     Values are (v - 128) / 128, which every 16-bit float holds exactly. The checkpoint's own
     normalisation is folded into the patch embedding.
     """
+    cells = in_patch_order(images, config)
+    patches = cells.new_empty(cells.shape, dtype=torch.float32)
+    torch.add(torch.tensor(-1.0), cells, alpha=1 / 128, out=patches)  # Reorders, converts and scales in one pass.
+    return patches.view(-1, config.patch**2 * 3)
+
+
+def in_patch_order(images: Tensor, config: VisionConfig) -> Tensor:
+    """A view of images [frames, H, W, 3] whose values come in the order of `patchify`."""
     frames, height, width, _ = images.shape
     side = config.patch
     merge = config.merge
     cells = images.reshape(frames, height // side // merge, merge, side, width // side // merge, merge, side * 3)
-    cells = cells.permute(0, 1, 4, 2, 5, 3, 6)
-    patches = cells.new_empty(cells.shape, dtype=torch.float32)
-    torch.add(torch.tensor(-1.0), cells, alpha=1 / 128, out=patches)  # Reorders, converts and scales in one pass.
-    return patches.view(-1, side * side * 3)
+    return cells.permute(0, 1, 4, 2, 5, 3, 6)
 
 
 class QwenVision(nn.Module):
@@ -89,6 +103,7 @@ class QwenVision(nn.Module):
         self.deepstack = nn.ModuleList(
             merger(f"deepstack_merger_list.{index}", merged_width) for index in range(len(config.deepstack))
         )
+        self.collect = Collect()
 
     def tables(self, frames: int, size: Size) -> tuple[Tensor, Tensor | None]:
         """The patches' position embeddings [patches, width] and RoPE table [patches, head size / 2, 2].
@@ -114,7 +129,7 @@ class QwenVision(nn.Module):
                 _, merged = self.deepstack[self.config.deepstack.index(index)](residual, branch)
                 deepstack.append(merged)
         _, embeddings = self.merger(residual, branch)
-        return torch.stack([embeddings, *deepstack])
+        return self.collect([embeddings, *deepstack])
 
 
 class EagleVision(nn.Module):

@@ -1,6 +1,7 @@
 """The resize kernel against OpenCV and torch."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from groot_thor_ros.backends.triton.kernels import resize
 from groot_thor_ros.checkpoint.images import ImageSettings, KeepAspect, Stretch, TokenGrid, Window
 from groot_thor_ros.core.types import Size
 from groot_thor_ros.model.pixels import apply_steps
+from groot_thor_ros.model.vision import patchify
 
 
 def settings(side, letterbox=False, stretch=False):
@@ -21,13 +23,17 @@ def settings(side, letterbox=False, stretch=False):
 
 
 def difference(size, image_settings, monkeypatch):
+    """Of each value of the patches, in steps of a byte."""
     if DEVICE.type == "cpu":
         monkeypatch.setattr(resize, "BLOCK", 1 << 16)
     frames = np.random.default_rng(size).integers(0, 256, (2, size.height, size.width, 3), dtype=np.uint8)
     frames[1] = np.where(frames[1] > 127, 255, 0)  # Hard edges make the cubic filter overshoot.
     steps = image_settings.steps(size)
-    ours = resize.Resizer(size, steps, DEVICE)(torch.from_numpy(frames).to(DEVICE)).cpu().numpy()
-    return np.abs(ours.astype(int) - np.stack([apply_steps(frame, steps) for frame in frames]))
+    vision = SimpleNamespace(patch=image_settings.token_side // 2, merge=2)
+    expected = patchify(torch.from_numpy(np.stack([apply_steps(frame, steps) for frame in frames])), vision)
+    ours = torch.full_like(expected, torch.nan, device=DEVICE)
+    resize.PatchMaker(size, steps, vision, DEVICE)(torch.from_numpy(frames).to(DEVICE), ours)
+    return 128 * (ours.cpu() - expected).abs()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Run it without TRITON_INTERPRET, with compute capabilities such as 110 as its ar
 """
 
 import json
+import math
 import re
 import sys
 import tempfile
@@ -129,7 +130,9 @@ def compile_for(capability, folder):
 
     with patch.object(resize.resize_kernel, "run", compile_resize):
         camera = Size(640, 480)
-        resize.Resizer(camera, spec.images.steps(camera), META)(torch.empty(1, 480, 640, 3, dtype=torch.uint8))
+        make_patches = resize.PatchMaker(camera, spec.images.steps(camera), spec.architecture.vision, META)
+        values = 3 * math.prod(spec.images.model_size([camera]))
+        make_patches(torch.empty(1, 480, 640, 3, dtype=torch.uint8), torch.empty(values))
     return {name: " ".join(sorted(found)) for name, found in compiler.instructions.items()}
 
 

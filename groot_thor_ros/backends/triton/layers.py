@@ -14,7 +14,17 @@ from groot_thor_ros.backends.triton.launcher import Launcher
 from groot_thor_ros.backends.triton.linear import Gemm
 from groot_thor_ros.backends.triton.operands import FLOAT32, Operand, OperandFormat
 from groot_thor_ros.model.block import Block
-from groot_thor_ros.model.layers import Attention, EulerStep, FeedForward, Gather, Norm, Projection, Step, at_step
+from groot_thor_ros.model.layers import (
+    Attention,
+    Collect,
+    EulerStep,
+    FeedForward,
+    Gather,
+    Norm,
+    Projection,
+    Step,
+    at_step,
+)
 
 Residual = Tensor | GatheredRows
 
@@ -167,6 +177,16 @@ class FusedGather(FusedLayer):
         return GatheredRows(first, second, index, base)
 
 
+class FusedCollect(FusedLayer):
+    """It launches nothing, since a list can be taken apart as well."""
+
+    def __init__(self, launcher: Launcher, name: str, _: Collect) -> None:
+        super().__init__(launcher, name)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tensors
+
+
 class FusedEulerStep(FusedLayer):
     def __init__(self, launcher: Launcher, name: str, layer: EulerStep) -> None:
         super().__init__(launcher, name)
@@ -185,6 +205,7 @@ FUSED: dict[type, type[nn.Module]] = {
     FeedForward: FusedFeedForward,
     Block: FusedBlock,
     Gather: FusedGather,
+    Collect: FusedCollect,
     EulerStep: FusedEulerStep,
 }
 

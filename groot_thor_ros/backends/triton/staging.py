@@ -7,12 +7,11 @@ import cv2
 import torch
 from torch import Tensor
 
-from groot_thor_ros.backends.triton.kernels.resize import Resizer
+from groot_thor_ros.backends.triton.kernels.resize import PatchMaker
 from groot_thor_ros.backends.triton.memory import PinnedArrays
 from groot_thor_ros.checkpoint.spec import Spec
 from groot_thor_ros.core.types import Array, Request, Size
 from groot_thor_ros.model.inputs import Inputs, Shape, TextInputs, text_inputs
-from groot_thor_ros.model.vision import patchify
 
 
 class FrameStaging:
@@ -20,8 +19,10 @@ class FrameStaging:
 
     def __init__(self, spec: Spec, sizes: tuple[Size, ...], device: torch.device) -> None:
         batches = [(size, len(list(frames))) for size, frames in groupby(sizes)]
-        self._vision = spec.architecture.vision
-        self._resizers = [Resizer(size, spec.images.steps(size), device) for size, _ in batches]
+        vision = spec.architecture.vision
+        width, height = spec.images.model_size(sizes)
+        self._patches_shape = (len(sizes), width * height // vision.patch**2, vision.patch**2 * 3)
+        self._makers = [PatchMaker(size, spec.images.steps(size), vision, device) for size, _ in batches]
         fields = [((count, size.height, size.width, 3), torch.uint8) for size, count in batches]
         self._pinned = PinnedArrays(fields, device)
         self._slots = [slot for batch in self._pinned.arrays for slot in batch]
@@ -39,8 +40,12 @@ class FrameStaging:
     def patches(self) -> Tensor:
         """Upload the frames that were written, and make `Inputs.patches` of them."""
         self._pinned.upload()
-        images = [resize(batch) for resize, batch in zip(self._resizers, self._pinned.tensors, strict=True)]
-        return patchify(torch.cat(images) if len(images) > 1 else images[0], self._vision)
+        batches = self._pinned.tensors
+        patches = batches[0].new_empty(self._patches_shape, dtype=torch.float32)
+        shares = patches.split([len(batch) for batch in batches])
+        for make_patches, batch, share in zip(self._makers, batches, shares, strict=True):
+            make_patches(batch, share)
+        return patches.flatten(0, 1)
 
 
 class StateStaging:
