@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from groot_thor_ros.backends.capture import capture, capture_stream
+from groot_thor_ros.backends.triton.kernels.copy import copy
 from groot_thor_ros.backends.triton.staging import FrameStaging, InstructionStaging, StateStaging
 from groot_thor_ros.checkpoint.spec import Spec
 from groot_thor_ros.core.types import Array, Backend, Request, Size
@@ -42,7 +43,7 @@ class CapturedCall:
         self._pinned_action = torch.empty((head.horizon, head.action_width), pin_memory=True)
         self.action = self._pinned_action.numpy()
         self.frames.write(request.frames)
-        self.state.send(request)
+        self.state.write(request)
         try:
             self._capture()
         except BaseException:
@@ -50,7 +51,7 @@ class CapturedCall:
             raise
 
     def inputs(self, capacity: int) -> Inputs:
-        """The network's inputs, as they were last sent."""
+        """The network's inputs, as they were last written."""
         return self.state.inputs(self.frames.patches(), self.instructions[capacity].text)
 
     def close(self) -> None:
@@ -58,18 +59,19 @@ class CapturedCall:
             graph.reset()
 
     def _capture(self) -> None:
-        inputs = {capacity: self.inputs(capacity) for capacity in self.passes}
         for capacity, forward in self.passes.items():
-            forward(inputs[capacity])  # Compiles, autotunes and allocates, none of which a capture allows.
+            # This compiles, autotunes and allocates, none of which a capture allows.
+            copy(forward(self.inputs(capacity)), self._pinned_action)
 
         pool = torch.cuda.graph_pool_handle()  # The graphs never run together, and so share their scratch memory.
         with capture(self.vision_graph, pool):
-            self._images = self.passes[min(self.passes)].vision(self.frames.patches())
+            patches = self.frames.patches()
+            self._images = self.passes[min(self.passes)].vision(patches)
         self.vision_graph.replay()  # The first replay uploads a graph.
         for capacity, graph in self.action_graphs.items():
             with capture(graph, pool):
-                action = self.passes[capacity].after_vision(self._images, inputs[capacity])
-                self._pinned_action.copy_(action, non_blocking=True)
+                inputs = self.state.inputs(patches, self.instructions[capacity].text)
+                copy(self.passes[capacity].after_vision(self._images, inputs), self._pinned_action)
             graph.replay()
 
 
@@ -103,7 +105,7 @@ class GraphBackend(Backend):
         try:
             request = encode()
             capacity = capacity_for(request.tokens, self.capacities)
-            call.state.send(request)
+            call.state.write(request)
             call.instructions[capacity].send(request.tokens)
             call.action_graphs[capacity].replay()
         finally:

@@ -52,4 +52,5 @@ def test_matrix_instructions(compiled, capability, eight_bits, for_floats, for_i
         "attention": for_floats,
         "norm": "",
         "resize": "",
+        "copy": "",
     }

@@ -9,6 +9,7 @@ from support.kernels import DEVICE, launcher
 from groot_thor_ros import load_policy
 from groot_thor_ros.backends.eager import EagerBackend
 from groot_thor_ros.backends.triton.backend import bind_for_kernels
+from groot_thor_ros.backends.triton.kernels.copy import copy
 from groot_thor_ros.backends.triton.layers import fuse
 from groot_thor_ros.backends.triton.staging import FrameStaging, StateStaging
 from groot_thor_ros.checkpoint.spec import read_spec
@@ -29,7 +30,7 @@ def test_from_camera_frames_to_the_action(size, strict, tmp_path):
 
     frames, numbers = FrameStaging(spec, request.sizes, DEVICE), StateStaging(spec, DEVICE)
     frames.write(request.frames)
-    numbers.send(request)
+    numbers.write(request)
     inputs = numbers.inputs(frames.patches(), expected.text)
     assert (inputs.patches - expected.patches).abs().max() <= 1 / 128
 
@@ -49,8 +50,19 @@ def test_from_camera_frames_to_the_action(size, strict, tmp_path):
     ],
     ids=["padded rows", "channels reversed", "flipped and thinned", "by columns", "grey and read-only"],
 )
-def test_frames_of_any_layout_are_staged_unchanged(tiny_checkpoint, view):
-    frame = view(np.random.default_rng(0).integers(0, 256, (500, 1280, 3), dtype=np.uint8))
+@pytest.mark.parametrize("height", [100, 480], ids=["small", "large"])
+def test_frames_of_any_layout_are_staged_unchanged(tiny_checkpoint, view, height):
+    frame = view(np.random.default_rng(0).integers(0, 256, (500, 1280, 3), dtype=np.uint8))[:height]
     frames = FrameStaging(read_spec(tiny_checkpoint, embodiment="new_embodiment"), (Size.of(frame),), DEVICE)
     frames.write([frame])
     np.testing.assert_array_equal(frames._slots[0], frame)
+
+
+@pytest.mark.parametrize("words", [1, 511, 512, 40 * 132])
+def test_a_copy_to_the_host_is_exact_and_writes_nothing_beyond_its_end(words):
+    source = torch.randint(-(2**31), 2**31, (words,), dtype=torch.int32, device=DEVICE)
+    pinned = torch.zeros(words + 600, dtype=torch.int32, pin_memory=DEVICE.type == "cuda")
+    copy(source.view(torch.float32), pinned[:words].view(torch.float32))
+    expected = source.cpu()  # This waits for the copy too.
+    assert torch.equal(pinned[:words], expected)
+    assert not pinned[words:].any()

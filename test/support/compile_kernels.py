@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from groot_thor_ros.backends.gpu import Gpu
 from groot_thor_ros.backends.triton.backend import bind_for_kernels
-from groot_thor_ros.backends.triton.kernels import resize
+from groot_thor_ros.backends.triton.kernels import copy, resize
 from groot_thor_ros.backends.triton.kernels.attention import KeyValues
 from groot_thor_ros.backends.triton.launcher import Launcher
 from groot_thor_ros.backends.triton.layers import fuse
@@ -104,8 +104,19 @@ def quantized(linear, format, static):
     return QuantizedLinear(format, torch.float16, inputs, hadamard=0 if static else 64, **tensors)
 
 
+def only_compiled(kernel, compiler):
+    """A context for a kernel that is launched without a `Launcher`."""
+    run = kernel.run
+
+    def compile_kernel(*arguments, **options):
+        assert run(*arguments, **options | {"warmup": True}).asm["cubin"]
+        compiler.instructions[kernel.__name__.removesuffix("_kernel")] = set()
+
+    return patch.object(kernel, "run", compile_kernel)
+
+
 def compile_for(capability, folder):
-    """The full-size network as `--precision int4` makes it, but with bf16 for its 16-bit layers, and a resize."""
+    """The full-size network as `--precision int4` makes it, but with bf16 for its 16-bit layers; a resize; a copy."""
     triton.runtime.driver.set_active(AbsentDriver(capability))
     gpu = GPUS[capability]
     spec = read_spec(write_metadata(folder, size="n1.7"), embodiment="new_embodiment")
@@ -122,17 +133,13 @@ def compile_for(capability, folder):
     patches, state, start, gain = (torch.empty(x, device=META) for x in [(512, 768), (1, 132), (40, 132), (40, 1)])
     bind_for_kernels(network, shape)(Inputs(patches, text, state, start, gain))
 
-    run = resize.resize_kernel.run
-
-    def compile_resize(*arguments, **options):
-        assert run(*arguments, **options | {"warmup": True}).asm["cubin"]
-        compiler.instructions["resize"] = set()
-
-    with patch.object(resize.resize_kernel, "run", compile_resize):
+    with only_compiled(resize.resize_kernel, compiler):
         camera = Size(640, 480)
         make_patches = resize.PatchMaker(camera, spec.images.steps(camera), spec.architecture.vision, META)
         values = 3 * math.prod(spec.images.model_size([camera]))
         make_patches(torch.empty(1, 480, 640, 3, dtype=torch.uint8), torch.empty(values))
+    with only_compiled(copy.copy_kernel, compiler):
+        copy.copy(torch.empty(40, 132), torch.empty(40, 132))
     return {name: " ".join(sorted(found)) for name, found in compiler.instructions.items()}
 
 

@@ -7,11 +7,34 @@ import cv2
 import torch
 from torch import Tensor
 
+from groot_thor_ros.backends.triton.kernels.copy import copy
 from groot_thor_ros.backends.triton.kernels.resize import PatchMaker
-from groot_thor_ros.backends.triton.memory import PinnedArrays
+from groot_thor_ros.backends.triton.memory import Field, PackedTensors
 from groot_thor_ros.checkpoint.spec import Spec
 from groot_thor_ros.core.types import Array, Request, Size
 from groot_thor_ros.model.inputs import Inputs, Shape, TextInputs, text_inputs
+
+_SMALL_FRAME_BYTES = 1 << 18
+"""One core has copied a frame of this size before others could wake up to help."""
+
+
+class PinnedArrays:
+    """`arrays` in pinned host memory, and `tensors` like them on the GPU, which one copy brings up to date."""
+
+    def __init__(self, fields: Sequence[Field], device: torch.device) -> None:
+        self._host = PackedTensors(fields, torch.device("cpu"), pinned=device.type == "cuda")
+        self._device = PackedTensors(fields, device)
+        self.arrays = [tensor.numpy() for tensor in self._host.tensors]
+        self.tensors = self._device.tensors
+
+    def write(self, *values: Array) -> None:
+        """Fill every array."""
+        for array, value in zip(self.arrays, values, strict=True):
+            array[...] = value
+
+    def upload(self) -> None:
+        """On the GPU's current stream, without waiting."""
+        copy(self._host.memory, self._device.memory)
 
 
 class FrameStaging:
@@ -30,10 +53,11 @@ class FrameStaging:
     def write(self, frames: Sequence[Array]) -> None:
         """Copy RGB uint8 frames [height, width, 3] of any memory layout into pinned memory."""
         for slot, frame in zip(self._slots, frames, strict=True):
-            # Unlike numpy, OpenCV shares a large copy among the cores, and unlike torch it leaves none spinning.
             if frame.strides[2] < 0:  # The usual `bgr[..., ::-1]`, which would be copied byte by byte.
                 cv2.cvtColor(frame[..., ::-1], cv2.COLOR_BGR2RGB, dst=slot)
-            else:
+            elif frame.nbytes <= _SMALL_FRAME_BYTES:
+                slot[...] = frame
+            else:  # Unlike numpy, OpenCV shares a copy among the cores, and unlike torch it leaves none spinning.
                 rows = (len(slot), -1)
                 cv2.threshold(frame.reshape(rows), 0, 255, cv2.THRESH_TOZERO, dst=slot.reshape(rows))  # An identity.
 
@@ -56,10 +80,12 @@ class StateStaging:
         shapes = [(1, head.state_width * head.state_history), (head.horizon, head.action_width), (head.horizon, 1)]
         self._pinned = PinnedArrays([(shape, torch.float32) for shape in shapes], device)
 
-    def send(self, request: Request) -> None:
-        self._pinned.send(request.state, request.start, request.gain[:, None])
+    def write(self, request: Request) -> None:
+        self._pinned.write(request.state, request.start, request.gain[:, None])
 
     def inputs(self, patches: Tensor, text: TextInputs) -> Inputs:
+        """Upload the values that were written, and complete the inputs with them."""
+        self._pinned.upload()
         return Inputs(patches, text, *self._pinned.tensors)
 
 
@@ -71,10 +97,14 @@ class InstructionStaging:
         self._tokens: tuple[int, ...] = ()
         empty = self._encode(self._tokens)
         self._pinned = PinnedArrays([(tensor.shape, tensor.dtype) for tensor in empty], device)
-        self._pinned.send(*(tensor.numpy() for tensor in empty))
+        self._upload(empty)
         self.text = TextInputs(*self._pinned.tensors)
 
     def send(self, tokens: tuple[int, ...]) -> None:
         if tokens != self._tokens:
-            self._pinned.send(*(tensor.numpy() for tensor in self._encode(tokens)))
+            self._upload(self._encode(tokens))
             self._tokens = tokens
+
+    def _upload(self, text: TextInputs) -> None:
+        self._pinned.write(*(tensor.numpy() for tensor in text))
+        self._pinned.upload()
