@@ -64,5 +64,6 @@ def test_every_kind_of_tile_gives_the_same_bits(gpu, kind, outputs):
             tunable.config["tma"] = tma
             assert torch.equal(ours(residual)[1], expected), tunable.config
     if kind.startswith("int4") and gpu.has_wgmma:
-        tunable.config["tile"] = tiles.Tile(48, 64, split_k=1, warps=4, swap=True, chunks=2)
-        assert torch.equal(ours(residual)[1], expected)
+        for width, warps in [(64, 4), (128, 8)]:
+            tunable.config["tile"] = tiles.Tile(48, width, split_k=1, warps=warps, swap=True, chunks=2)
+            assert torch.equal(ours(residual)[1], expected)

@@ -26,8 +26,9 @@ from groot_thor_ros.model.network import BoundNetwork
 
 FINALISTS = 4
 _TURNS = 3
-_SEARCH_ORDER = ("early_launch", "tile", "memory", "tma", "prefetch", "lookahead", "tile", "early_launch")
-"""Two settings depend most on the others, and so their finalists are timed again."""
+_FIRST_ROUND = ("early_launch", "tile", "memory", "tma", "wait_in_loop", "prefetch", "lookahead")
+_SECOND_ROUND = ("tile", "early_launch", "lookahead", "prefetch")
+"""These settings depend most on the others, and so their finalists are timed again."""
 
 StageCall = Callable[[], object]
 StoredConfig = dict[str, str]
@@ -79,7 +80,7 @@ class Autotuner:
         pool = torch.cuda.graph_pool_handle()
         stage()
         pool_holder = graph_of(stage, pool)  # A pool lives only as long as one of its graphs.
-        for setting in _SEARCH_ORDER:
+        for setting in _FIRST_ROUND + _SECOND_ROUND:
             deciding = {key: each for key, each in tunables.items() if len(each.space.get(setting, ())) > 1}
             self._compile_candidates(stage, list(deciding.values()), setting)
             for key, tunable in deciding.items():

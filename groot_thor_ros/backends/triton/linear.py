@@ -158,6 +158,7 @@ class Gemm(nn.Module):
             K_ALIGNMENT=math.gcd(self.inputs, ALIGNMENT),
             SWAP=tile.swap,
             SPARE_REGISTERS=isinstance(extra, Rope) and tile.spares_registers(shape, pipeline),
+            WAIT_IN_LOOP=config["wait_in_loop"],
             num_warps=tile.warps,
             num_stages=pipeline.stages,
             maxnreg=pipeline.max_registers,
@@ -178,12 +179,12 @@ class Gemm(nn.Module):
         bands = self.weight.view(-1, band, self.weight.shape[1])
         return [x_desc, tail_desc, TensorDescriptor.from_tensor(bands, [1, tile.block_n, block_k])]
 
-    def _lookahead(self, share: float, programs: int) -> Lookahead | None:
-        if not share or not self.following:
+    def _lookahead(self, shares: tuple[float, float], programs: int) -> Lookahead | None:
+        if not any(shares) or not self.following:
             return None
         weight = self.following[0].weight.view(torch.uint8)
         # In multiples of 16, since Triton would compile the kernel anew for sizes that are not.
-        return Lookahead(weight, int(weight.numel() * share / programs) // 16 * 16)
+        return Lookahead(weight, *(int(weight.numel() * share / programs) // 16 * 16 for share in shares))
 
 
 def _kernel_weights(

@@ -13,10 +13,14 @@ _WORTH_TUNING = 1 << 20
 """Weights. A smaller GEMM costs little more than its launch."""
 _SPLIT_BYTES = 256
 """A split of K covers a multiple of so many bytes of each row of x."""
+_STAGE_BYTES = 512
+"""The longest pipeline stage takes so many bytes of each row of x."""
 _REGISTERS = 65536
 """Of one multiprocessor."""
 _RESERVED_SHARED_BYTES = 1536
 """What the driver and the pipeline's barriers take of shared memory, for each program."""
+_LOOKAHEADS = [(0.0, 0.0), (0.0, 0.25), (0.0, 0.5), (0.0, 1.0), (0.25, 0.0), (0.5, 0.0), (1.0, 0.0)]
+"""The shares of the next GEMM's weights that a kernel may ask for before its main loop, and after it."""
 
 # (columns, warps) of the tiles that have won somewhere, by their rows.
 _PLAIN_TILES = {
@@ -26,8 +30,8 @@ _PLAIN_TILES = {
 _SWAPPED_TILES = {
     16: [(64, 4), (128, 4)],
     32: [(64, 4), (128, 4)],
-    48: [(48, 4), (64, 4), (128, 4)],
-    64: [(64, 4), (128, 4), (256, 8)],
+    48: [(48, 4), (64, 4), (128, 4), (128, 8)],
+    64: [(64, 4), (128, 4), (128, 8), (256, 8)],
     80: [(64, 4), (128, 4), (128, 8)],
     96: [(64, 4), (128, 4), (128, 8)],
     128: [(64, 4), (128, 4), (128, 8)],
@@ -121,7 +125,7 @@ class Tile:
         if not shape.int4:
             # The first stage of weights arrives while the preceding kernel runs, so a long one pays. But without
             # asynchronous matrix instructions a stage passes through registers, where only a short one fits.
-            block_k = (512 if gpu.has_async_mma else 128) // shape.input_bytes
+            block_k = (_STAGE_BYTES if gpu.has_async_mma else 128) // shape.input_bytes
             while block_k * shape.input_bytes > 64 and (3 * block_k > room or length % block_k):
                 block_k //= 2
         stages = max(2, min(8, int(room / block_k), length // block_k + 1))
@@ -157,8 +161,9 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
     """The settings to time. All of them round as the tile `first` does.
 
     `prefetch` is the share of its weights that a program asks for while the preceding kernel runs, and
-    `lookahead` the share of the next GEMM's that it asks for when its own have arrived. That keeps
-    slow memory busy while the small kernels between them run.
+    `lookahead` the shares of the next GEMM's that it asks for. That keeps slow memory busy while the
+    small kernels between them run. `wait_in_loop` lets a program get further while the preceding kernel
+    runs, at the price of more instructions in its loop.
     """
     tiles = [tile for tile in _tiles(shape, gpu) if tile.rounding(shape) == first.rounding(shape)] or [first]
     tiles = sorted(tiles, key=lambda tile: _cost(tile, shape, gpu))[:TIMED_TILES]
@@ -169,8 +174,9 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
         "tile": [tile for tile in tiles if _cost(tile, shape, gpu) < 1.5 * _cost(tiles[0], shape, gpu)],
         "memory": [0, 0.25, 0.5, 0.74],
         "tma": [True, False] if has_tma else [False],
+        "wait_in_loop": [True, False] if gpu.has_pdl else [False],
         "prefetch": prefetch if has_tma else [0.0],
-        "lookahead": [0.0, 0.25, 0.5, 1.0] if has_tma and few_rows else [0.0],
+        "lookahead": _LOOKAHEADS if has_tma else _LOOKAHEADS[:1],
         "early_launch": early_launch_choices(shape.outputs * shape.inputs),
     }
     if shape.outputs * shape.inputs < _WORTH_TUNING:
@@ -193,7 +199,7 @@ def _tiles(shape: GemmShape, gpu: Gpu) -> list[Tile]:
     if shape.epilogue == "attention":
         tiles = [tile for tile in tiles if tile.rows == tile.block_m <= FEW_ROWS]
     if shape.int4 and takes_slabs(shape.head, gpu) and shape.inputs % 512 == 0:
-        narrow = [tile for tile in tiles if tile.block_n == 64 and tile.rows <= 96]
+        narrow = [tile for tile in tiles if tile.block_n == 16 * tile.warps and tile.rows <= 96]
         tiles += [replace(tile, chunks=2) for tile in narrow if tile.split_length(shape) % 512 == 0]
     return [tile for tile in tiles if ceil(shape.inputs / tile.split_length(shape)) == tile.split_k]
 
@@ -210,7 +216,8 @@ def _cost(tile: Tile, shape: GemmShape, gpu: Gpu) -> float:
     if tile.rows != tile.block_m:
         multiplying += length * shape.input_bytes / 12e3  # The tail is a matrix instruction of its own.
     storing = tile.rows * tile.block_n / 17e3
-    one_program = loaded_bytes / 200e3 + multiplying + widening + storing
+    short_stages = 0.15 if gpu.has_async_mma and length * shape.input_bytes % _STAGE_BYTES else 0
+    one_program = loaded_bytes / 200e3 + multiplying + widening + storing + short_stages
 
     # The programs of one wave hide each other's waiting, but for a share of one program's time. It is larger
     # for integers, where Triton waits for the matrix instructions of each pipeline stage.

@@ -27,8 +27,9 @@ class Lookahead(NamedTuple):
 
     ptr: Pointer
     """uint8."""
-    share: int
-    """How many bytes each program fetches. Their shares lie one after another."""
+    at_start: int
+    at_end: int
+    """How many bytes each program fetches before its main loop, and after it. Their shares lie one after another."""
 
 
 @triton.jit
@@ -86,9 +87,20 @@ def _prefetch_tile(
 
 
 @triton.jit
-def _prefetch_lookahead(lookahead: Lookahead) -> None:
+def _prefetch_lookahead(lookahead: Lookahead, first: tl.tensor, length: tl.tensor) -> None:
+    """Start moving so many bytes of this program's share into L2."""
     program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    ptx.prefetch_long_rows(lookahead.ptr + program * lookahead.share, 0, lookahead.share, 1)
+    share_ptr = lookahead.ptr + program * (lookahead.at_start + lookahead.at_end)
+    ptx.prefetch_long_rows(share_ptr + first, 0, length, 1)
+
+
+@triton.jit
+def _load_row_scale(row_scale_ptr: tl.tensor, m: tl.tensor, M: tl.tensor, LOAD: tl.constexpr) -> tl.tensor:
+    """The scales of the rows `m`. They are ones where x has none, or where they are not to be loaded yet."""
+    if LOAD and row_scale_ptr is not None:
+        return tl.load(row_scale_ptr + m, mask=m < M, other=0.0)
+    else:
+        return tl.full(m.shape, 1.0, tl.float32)
 
 
 @triton.jit
@@ -163,6 +175,7 @@ def gemm_kernel(
     K_ALIGNMENT: tl.constexpr,  # A power of two that divides K
     SWAP: tl.constexpr,  # Compute W x^T, whose rows of x need not come in 64s, and whose W may be in registers
     SPARE_REGISTERS: tl.constexpr,  # The RoPE table may be loaded before the main loop
+    WAIT_IN_LOOP: tl.constexpr,  # Wait for the preceding kernel within the main loop, and else before it
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (row tiles, column tiles, splits of K)."""
@@ -211,13 +224,19 @@ def gemm_kernel(
         preloaded = (parts, attention.preload(extra, first_n, end, parts, PDL), end)
     if x_desc is not None:
         ptx.prefetch_first_descriptor()
+    if lookahead is not None:
+        _prefetch_lookahead(lookahead, 0, lookahead.at_start)
 
+    if PDL and not WAIT_IN_LOOP:
+        ptx.wait()
+        if early_launch:
+            ptx.launch_dependents()
     sums = _zeros(BLOCK_M, BLOCK_N, x_ptr, SWAP)
-    row_scale = tl.full((BLOCK_M,), 1.0, tl.float32)
+    row_scale = _load_row_scale(row_scale_ptr, m, M, not WAIT_IN_LOOP)
     if TAIL_M:
         tail_m = first_m + BLOCK_M + tl.arange(0, TAIL_M)
         tail_sums = _zeros(TAIL_M, BLOCK_N, x_ptr, SWAP)
-        tail_scale = tl.full((TAIL_M,), 1.0, tl.float32)
+        tail_scale = _load_row_scale(row_scale_ptr, tail_m, M, not WAIT_IN_LOOP)
     for iteration in range(blocks):
         block = first_block + iteration
         if HALVES == 2:
@@ -235,7 +254,7 @@ def gemm_kernel(
             in_row = True if EVEN_K else k < w.stride
             loaded = tl.load(w.ptr + n[:, None] * w.stride + k, mask=in_tile[:, None] & in_row, other=0.0)
 
-        x_k = first_k + (ptx.after_wait(iteration, early_launch) if PDL else iteration) * BLOCK_K
+        x_k = first_k + (ptx.after_wait(iteration, early_launch) if WAIT_IN_LOOP else iteration) * BLOCK_K
         for half in tl.static_range(HALVES):
             w_block = int4.widen_half(loaded, groups[:, None], half) if HALVES == 2 else loaded
             half_k = x_k + half * (BLOCK_K // HALVES)
@@ -245,18 +264,17 @@ def gemm_kernel(
                 tail_sums = _accumulate(tail_sums, w_block, tail_desc, x_ptr, tail_corner, (M, K), EVEN_K, SWAP)
 
         # The row scales must be read after the wait. Within the loop, their latency is hidden.
-        if row_scale_ptr is not None:  # noqa: SIM102 (the first condition is decided when compiling)
+        if WAIT_IN_LOOP and row_scale_ptr is not None:  # noqa: SIM102 (this condition is decided when compiling)
             if iteration == 0:
-                if PDL:
-                    ptx.wait()
-                row_scale = tl.load(row_scale_ptr + m, mask=m < M, other=0.0)
+                ptx.wait()
+                row_scale = _load_row_scale(row_scale_ptr, m, M, True)
                 if TAIL_M:
-                    tail_scale = tl.load(row_scale_ptr + tail_m, mask=tail_m < M, other=0.0)
+                    tail_scale = _load_row_scale(row_scale_ptr, tail_m, M, True)
 
     if PDL:
         ptx.launch_dependents()
     if lookahead is not None:
-        _prefetch_lookahead(lookahead)
+        _prefetch_lookahead(lookahead, lookahead.at_start, lookahead.at_end)
     tile = (M, N, first_n, width, scale, bias, gain, channel_scale)
     _finish(sums.T if SWAP else sums, m, row_scale, preloaded, tile, out, extra, EPILOGUE, ACTIVATION, PAIR_DISTANCE)
     if TAIL_M:

@@ -197,4 +197,6 @@ def _warps(rows: int, block: int, processors: int) -> int:
     """Many threads finish one row sooner. With several rows for each multiprocessor, fewer do less work in all."""
     if rows <= 1.5 * processors:
         return min(max(block // (32 * 4), 1), 16)
+    if rows <= 4 * processors:
+        return min(max(block // (32 * 8), 1), 8)
     return min(max(block // (32 * 16), 1), 8)
