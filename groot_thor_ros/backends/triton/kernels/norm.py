@@ -199,4 +199,6 @@ def _warps(rows: int, block: int, processors: int) -> int:
         return min(max(block // (32 * 4), 1), 16)
     if rows <= 4 * processors:
         return min(max(block // (32 * 8), 1), 8)
+    if rows > 16 * processors and block <= 1024:
+        return 1  # It sums a row without a barrier.
     return min(max(block // (32 * 16), 1), 8)
