@@ -25,7 +25,7 @@ def every_candidate(using):
         yield [tunable.config for tunable in tunables]
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp8", "int8 rows", "int4 static"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "int8 rows", "int4 static", "int4 rows"])
 def test_tuning_cannot_change_a_result(kind, monkeypatch):
     monkeypatch.setattr(tiles, "_WORTH_TUNING", 0)
     rows = 150 if DEVICE.type == "cuda" else 70

@@ -163,7 +163,7 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
     `prefetch` is the share of its weights that a program asks for while the preceding kernel runs, and
     `lookahead` the shares of the next GEMM's that it asks for. That keeps slow memory busy while the
     small kernels between them run. `wait_in_loop` lets a program get further while the preceding kernel
-    runs, at the price of more instructions in its loop.
+    runs, but adds instructions to its loop. For 4-bit weights, that can cost more than it gains.
     """
     tiles = [tile for tile in _tiles(shape, gpu) if tile.rounding(shape) == first.rounding(shape)] or [first]
     tiles = sorted(tiles, key=lambda tile: _cost(tile, shape, gpu))[:TIMED_TILES]
@@ -174,7 +174,7 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
         "tile": [tile for tile in tiles if _cost(tile, shape, gpu) < 1.5 * _cost(tiles[0], shape, gpu)],
         "memory": [0, 0.25, 0.5, 0.74],
         "tma": [True, False] if has_tma else [False],
-        "wait_in_loop": [True, False] if gpu.has_pdl else [False],
+        "wait_in_loop": [True, False] if gpu.has_pdl and shape.int4 else [gpu.has_pdl],
         "prefetch": prefetch if has_tma else [0.0],
         "lookahead": _LOOKAHEADS if has_tma else _LOOKAHEADS[:1],
         "early_launch": early_launch_choices(shape.outputs * shape.inputs),
