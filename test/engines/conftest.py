@@ -64,6 +64,8 @@ def on_gpu(monkeypatch):
         gpu = name and Gpu(name, capability, torch.device("cpu"), processors=20, shared_bytes=227 << 10)
         monkeypatch.setattr("groot_thor_ros.backends.gpu._query_gpu", lambda: gpu)
 
+    if torch.cuda.is_available():  # Triton's interpreter is then off, and only that runs a kernel on the CPU.
+        monkeypatch.setattr("groot_thor_ros.backends.triton.probe.run_kernel", lambda device: True)
     return pretend
 
 
