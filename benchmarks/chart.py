@@ -24,7 +24,7 @@ def main():
 
     figure, axes = plt.subplots(figsize=(7.5, 3.1), layout="constrained")
     bars = axes.barh(names, [medians[name] for name in names], color=[colour(name) for name in names])
-    axes.bar_label(bars, fmt=" %.1f")
+    axes.bar_label(bars, fmt=" %.3g")
     axes.set(xlabel="milliseconds a call, median", title="GR00T N1.7 on an H100: two 256x256 cameras, four steps")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
