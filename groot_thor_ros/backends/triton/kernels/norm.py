@@ -195,10 +195,12 @@ def norm(
 
 def _warps(rows: int, block: int, processors: int) -> int:
     """Many threads finish one row sooner. With several rows for each multiprocessor, fewer do less work in all."""
-    if rows <= 1.5 * processors:
-        return min(max(block // (32 * 4), 1), 16)
-    if rows <= 4 * processors:
-        return min(max(block // (32 * 8), 1), 8)
     if rows > 16 * processors and block <= 1024:
         return 1  # It sums a row without a barrier.
-    return min(max(block // (32 * 16), 1), 8)
+    if rows <= 1.5 * processors:
+        values_per_thread, most_warps = 4, 16
+    elif rows <= 4 * processors:
+        values_per_thread, most_warps = 8, 8
+    else:
+        values_per_thread, most_warps = 16, 8
+    return min(max(block // (32 * values_per_thread), 1), most_warps)
