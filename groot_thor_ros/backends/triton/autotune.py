@@ -104,8 +104,16 @@ class Autotuner:
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
-        """Kernels that are launched meanwhile do not run, but are compiled on all cores."""
-        with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads), self._mode("compile"):
+        """Kernels that are launched meanwhile do not run, but are compiled on all cores.
+
+        One that cannot be compiled raises its error when it first runs. If that happened here, Triton would
+        stay in this mode, and refuse every later attempt with a message about the mode.
+        """
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as threads,
+            triton.AsyncCompileMode(threads, ignore_errors=True),
+            self._mode("compile"),
+        ):
             yield
 
     @contextmanager
