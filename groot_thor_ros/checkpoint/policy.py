@@ -8,6 +8,7 @@ from groot_thor_ros.checkpoint.known_keys import trained_prefix_key
 from groot_thor_ros.checkpoint.spec import Spec
 from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.policy import BasePolicy
+from groot_thor_ros.core.timing import seconds_of
 from groot_thor_ros.core.transforms import Transforms, prefix_gain
 from groot_thor_ros.core.types import Actions, Array, Backend, Observation, Prefix, Request, Size
 
@@ -68,8 +69,8 @@ class Policy(BasePolicy):
     def check_instruction(self, instruction: str) -> None:
         self._tokenize(instruction)
 
-    def warm_up(self, sizes: Mapping[str, Size]) -> None:
-        self.act(self.example(sizes))
+    def warm_up(self, sizes: Mapping[str, Size]) -> float:
+        return seconds_of(self.act, self.example(sizes))
 
     def example(self, sizes: Mapping[str, Size], seed: int = 0) -> Observation:
         """A valid observation: images of noise, and the training data's mean state."""

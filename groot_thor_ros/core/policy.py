@@ -41,8 +41,11 @@ class BasePolicy(ABC):
         """Raise InputError if `act` would refuse it. Safe to call while another thread is in `act`."""
 
     @abstractmethod
-    def warm_up(self, sizes: Mapping[str, Size]) -> None:
-        """Compile, capture and run once for cameras of these sizes, so that `act` is fast from the start."""
+    def warm_up(self, sizes: Mapping[str, Size]) -> float:
+        """Compile, capture and run once for cameras of these sizes, so that `act` is fast from the start.
+
+        Returns the seconds that this took, without the time to make up an observation.
+        """
 
     @abstractmethod
     def example(self, sizes: Mapping[str, Size], seed: int = 0) -> Observation:

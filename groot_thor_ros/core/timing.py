@@ -1,7 +1,7 @@
 """Wall time of `policy.act`, measured as a robot would meet it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +28,13 @@ class Latency:
         return cls(median, p90, p99, worst, len(seconds))
 
 
+def seconds_of(work: Callable[..., object], *arguments: object) -> float:
+    """The wall time of `work(*arguments)`."""
+    begin = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - begin
+
+
 def measure_latency(
     policy: BasePolicy, sizes: Mapping[str, Size], calls: int, idle: float = 0.0, new_instructions: bool = False
 ) -> Latency:
@@ -41,7 +48,5 @@ def measure_latency(
             observation = replace(observation, instruction=f"pick up cube {call}")
         if idle:
             time.sleep(idle)
-        begin = time.perf_counter()
-        policy.act(observation)
-        seconds.append(time.perf_counter() - begin)
+        seconds.append(seconds_of(policy.act, observation))
     return Latency.of(seconds)

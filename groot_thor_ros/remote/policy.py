@@ -17,6 +17,7 @@ from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.core.fields import Fields
 from groot_thor_ros.core.policy import BasePolicy
 from groot_thor_ros.core.server import ServerSettings
+from groot_thor_ros.core.timing import seconds_of
 from groot_thor_ros.core.types import Actions, Array, Observation, Prefix, Size
 from groot_thor_ros.remote.client import Client
 from groot_thor_ros.remote.description import configs_of, described_embodiment, embodiment_from_configs
@@ -108,9 +109,9 @@ class RemotePolicy(BasePolicy):
         """Checks the text alone. The server counts its tokens, at the first `act`."""
         check_text(instruction)
 
-    def warm_up(self, sizes: Mapping[str, Size]) -> None:
+    def warm_up(self, sizes: Mapping[str, Size]) -> float:
         """Lets the server prepare for cameras of these sizes."""
-        self._ask(self.example(sizes), None, max(PREPARE_TIMEOUT, self.timeout))
+        return seconds_of(self._ask, self.example(sizes), None, max(PREPARE_TIMEOUT, self.timeout))
 
     def example(self, sizes: Mapping[str, Size], seed: int = 0) -> Observation:
         """A valid observation: plain images, and the training data's mean state where that is known."""

@@ -1,6 +1,5 @@
 """The policy, and the one thread that touches it."""
 
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from functools import partial
@@ -40,8 +39,9 @@ class PolicyHost:
 
     def warm_up(self, sizes: Mapping[str, Size]) -> float:
         """Returns the seconds that an inference then takes."""
-        self._await(partial(self.policy.warm_up, sizes))
-        return min(self._await(partial(_seconds, self.policy.warm_up, sizes)) for _ in range(2))
+        warm_up = partial(self.policy.warm_up, sizes)
+        self._await(warm_up)
+        return min(self._await(warm_up) for _ in range(2))
 
     def abandon_call(self) -> None:
         """A wait for a server can be cut short, which frees the worker to connect again. A GPU call cannot."""
@@ -67,9 +67,3 @@ class PolicyHost:
             if self._interrupted():
                 raise InputError("interrupted")
         return future.result()
-
-
-def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start

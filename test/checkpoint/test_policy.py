@@ -1,6 +1,7 @@
 """What `act` takes, refuses and promises."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,3 +147,12 @@ def test_letterboxing_can_be_overridden_both_ways(checkpoint_copy):
     assert (seen(), seen(letterbox=True)) == ((128, 64), (64, 64))
     edit(checkpoint_copy / "processor_config.json", "processor_kwargs", letter_box_transform=True)
     assert (seen(), seen(letterbox=False)) == ((64, 64), (128, 64))
+
+
+def test_warm_up_tells_the_time_of_the_call_alone(policy, monkeypatch):
+    observation = policy.example(SIZES)
+    spent = []
+    monkeypatch.setattr("groot_thor_ros.core.timing.time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    monkeypatch.setattr(policy, "example", lambda sizes: spent.append(1.0) or observation)
+    monkeypatch.setattr(policy, "act", lambda observation: spent.append(0.25))
+    assert policy.warm_up(SIZES) == 0.25

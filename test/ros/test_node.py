@@ -105,7 +105,7 @@ def test_a_failed_configure_says_why_and_leaves_nothing_behind(
 def test_the_policy_is_warmed_up_at_configure_on_the_thread_that_will_run_it(dds_rig):
     rig = dds_rig()
     threads = []
-    rig.policy.warm_up = lambda sizes: threads.append((threading.get_ident(), sizes))
+    rig.policy.warm_up = lambda sizes: threads.append((threading.get_ident(), sizes)) or 0.0
     assert rig.node.trigger_configure() == SUCCESS
     warmed, sizes = threads[0]
     rig.policy.script = lambda t: threads.append(threading.get_ident()) or 0.0
@@ -115,11 +115,25 @@ def test_the_policy_is_warmed_up_at_configure_on_the_thread_that_will_run_it(dds
     assert sizes == {"front": (32, 24)} and threads[-1] == warmed != threading.get_ident()
 
 
+def test_the_latency_that_configure_reports_is_that_of_a_warm_call(dds_rig, capfd):
+    rig = dds_rig()
+    seconds = iter([90.0, 0.008, 0.011])
+    rig.policy.warm_up = lambda sizes: next(seconds)
+    assert rig.node.trigger_configure() == SUCCESS
+    assert "about 8 ms a chunk" in capfd.readouterr().err
+
+
 def test_what_the_policy_logs_while_it_loads_reaches_the_nodes_log(dds_rig, capfd):
     rig = dds_rig()
     log = logging.getLogger("groot_thor_ros.backends.triton")
     levels = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
-    rig.policy.warm_up = lambda sizes: [log.log(level, "tuning %d", level) for level in levels]
+
+    def warm_up(sizes):
+        for level in levels:
+            log.log(level, "tuning %d", level)
+        return 0.0
+
+    rig.policy.warm_up = warm_up
     assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_cleanup() == SUCCESS
     log.info("tuning after cleanup")
     lines = {
@@ -134,9 +148,9 @@ def test_a_wrong_value_can_be_put_right_without_a_restart(dds_rig):
     assert set_parameter(rig, "speed", 1).successful and rig.start().run(0.2).commands
 
 
-def test_a_back_end_that_is_too_slow_is_refused_at_activation(dds_rig, monkeypatch):
-    monkeypatch.setattr(policy_host, "_seconds", lambda *arguments: 0.3)
+def test_a_back_end_that_is_too_slow_is_refused_at_activation(dds_rig):
     rig = dds_rig()
+    rig.policy.warm_up = lambda sizes: 0.3
     assert rig.node.trigger_configure() == SUCCESS and rig.node.trigger_activate() != SUCCESS
     assert rig.report["cause"] == "activate_failed" and "lower `speed`" in rig.report["message"]
     assert set_parameter(rig, "speed", 0.5).successful and rig.node.trigger_activate() == SUCCESS

@@ -37,7 +37,7 @@ class ScriptedPolicy:
             raise InputError("the instruction is too long")
 
     def warm_up(self, sizes):
-        pass
+        return 0.0
 
     def close(self):
         self.closed = True
