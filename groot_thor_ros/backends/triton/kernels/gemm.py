@@ -29,7 +29,7 @@ class Lookahead(NamedTuple):
     """uint8."""
     at_start: int
     at_end: int
-    """How many bytes each program fetches before its main loop, and after it. Their shares lie one after another."""
+    """How many bytes each program fetches before its main loop, and after it. At least one of the two is 0."""
 
 
 @triton.jit
@@ -87,11 +87,10 @@ def _prefetch_tile(
 
 
 @triton.jit
-def _prefetch_lookahead(lookahead: Lookahead, first: tl.tensor, length: tl.tensor) -> None:
-    """Start moving so many bytes of this program's share into L2."""
+def _prefetch_share(ptr: tl.tensor, length: tl.tensor) -> None:
+    """Start moving this program's share into L2. The shares have `length` bytes each, and lie one after another."""
     program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    share_ptr = lookahead.ptr + program * (lookahead.at_start + lookahead.at_end)
-    ptx.prefetch_long_rows(share_ptr + first, 0, length, 1)
+    ptx.prefetch_long_rows(ptr + program * length, 0, length, 1)
 
 
 @triton.jit
@@ -225,7 +224,7 @@ def gemm_kernel(
     if x_desc is not None:
         ptx.prefetch_first_descriptor()
     if lookahead is not None:
-        _prefetch_lookahead(lookahead, 0, lookahead.at_start)
+        _prefetch_share(lookahead.ptr, lookahead.at_start)
 
     if PDL and not WAIT_IN_LOOP:
         ptx.wait()
@@ -274,7 +273,7 @@ def gemm_kernel(
     if PDL:
         ptx.launch_dependents()
     if lookahead is not None:
-        _prefetch_lookahead(lookahead, lookahead.at_start, lookahead.at_end)
+        _prefetch_share(lookahead.ptr, lookahead.at_end)
     tile = (M, N, first_n, width, scale, bias, gain, channel_scale)
     _finish(sums.T if SWAP else sums, m, row_scale, preloaded, tile, out, extra, EPILOGUE, ACTIVATION, PAIR_DISTANCE)
     if TAIL_M:
