@@ -13,6 +13,8 @@ from groot_thor_ros.backends.triton.launcher import Launcher, early_launch_choic
 from groot_thor_ros.backends.triton.operands import Operand, OperandFormat
 
 _SMALLEST_ROW_PEAK = tl.constexpr(1e-20)
+_LOAD_BYTES = 16
+"""The most that a thread loads with one instruction."""
 
 
 class GatheredRows(NamedTuple):
@@ -83,13 +85,13 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,  # WIDTH, and any zeros that pad the output's rows
     BLOCK: tl.constexpr,  # OUT_WIDTH, rounded up to a power of two
+    RUN: tl.constexpr,  # How many neighbouring values one thread holds, in all loads and stores alike
     SPLIT_K: tl.constexpr,  # How many partial sums the branch has; 0 without a branch
     HADAMARD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    # Runs of four values in each thread whatever the type, so that all loads and stores share one layout.
-    columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, RUN))
     inside = columns < WIDTH
     offsets = row * WIDTH + columns
     if PDL and early_launch:
@@ -186,6 +188,7 @@ def norm(
         WIDTH=width,
         OUT_WIDTH=width + padding,
         BLOCK=block,
+        RUN=_LOAD_BYTES // new_residual.element_size(),
         SPLIT_K=0 if branch is None else branch.numel() // count,
         HADAMARD=into.hadamard,
         num_warps=launcher.settle(name, lambda: _warps(rows, block, launcher.gpu.processors)),
