@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.kernel_layers import fused, layer_norm, linear, quantized, random, values
-from support.kernels import DEVICE, GPU, OLDER_GPU, launcher
+from support.kernels import DEVICE, GPU, OLDER_GPU, THOR_LIKE_GPU, launcher
 
 from groot_thor_ros.backends.triton import tiles
 from groot_thor_ros.model.block import Block
@@ -48,7 +48,7 @@ def test_tuning_cannot_change_a_result(kind, monkeypatch):
     assert tried >= 3
 
 
-@pytest.mark.parametrize("gpu", [GPU, OLDER_GPU], ids=["this GPU", "as for an older one"])
+@pytest.mark.parametrize("gpu", [GPU, OLDER_GPU, THOR_LIKE_GPU], ids=["this GPU", "as for an older one", "as for Thor"])
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "int4 rows"])
 @pytest.mark.parametrize("outputs", [96, 80], ids=["whole tiles", "a part tile"])
 def test_every_kind_of_tile_gives_the_same_bits(gpu, kind, outputs):
@@ -58,7 +58,7 @@ def test_every_kind_of_tile_gives_the_same_bits(gpu, kind, outputs):
     ours = fused(layer if kind == "bf16" else quantized(layer, kind, residual), using)
     expected = ours(residual)[1]
     _, tunable = using.configs.tunables.values()  # The first is the norm's.
-    for tma in {False, using.gpu.has_tma}:
+    for tma in ["both", "weights", "neither"] if gpu.has_tma else ["neither"]:
         for rows, width, swap in [(64, 48, kind.startswith("int4")), (96, 64, True), (16, 128, True)]:
             tunable.config["tile"] = tiles.Tile(rows, width, split_k=1, warps=4, swap=swap)
             tunable.config["tma"] = tma

@@ -66,10 +66,13 @@ class Compiler(Launcher):
 
     def launch(self, kernel, grid, *arguments, **constants):
         name = kernel.__name__.removesuffix("_kernel")
+        tma = None
         if name == "gemm":  # The latest look-up was this launch's own: "dit.blocks.qkv int4 ...".
-            layer, format, *_ = self.used.popitem()[0].split()
+            key, tunable = self.used.popitem()
+            layer, format, *_ = key.split()
+            tma = tunable.config["tma"]
             name = f"{layer.partition('.')[0]} {format.removeprefix('torch.')}"
-        kind = (name, *(constants.get(key) for key in ("EPILOGUE", "KIND", "HADAMARD")))
+        kind = (name, tma, *(constants.get(key) for key in ("EPILOGUE", "KIND", "HADAMARD")))
         kind += tuple(argument.ONE_BLOCK.value for argument in arguments if isinstance(argument, KeyValues))
         self.used.clear()
         if kind in self.kinds:
@@ -131,7 +134,13 @@ def compile_for(capability, folder):
     shape = Shape(2, Size(256, 256), 128)  # The keys of the text take two blocks, and those of the images one.
     text = TextInputs(*(x.to(META) for x in text_inputs(shape.prompt(spec), torch.zeros(400, 2048))))
     patches, state, start, gain = (torch.empty(x, device=META) for x in [(512, 768), (1, 132), (40, 132), (40, 1)])
-    bind_for_kernels(network, shape)(Inputs(patches, text, state, start, gain))
+    inputs = Inputs(patches, text, state, start, gain)
+    bound_network = bind_for_kernels(network, shape)
+    bound_network(inputs)
+    for tunable in compiler.configs.tunables.values():  # A choice that the full-size model lacks on an H100.
+        if "weights" in tunable.space.get("tma", ()):
+            tunable.config["tma"] = "weights"
+    bound_network(inputs)
 
     with only_compiled(resize.resize_kernel, compiler):
         camera = Size(640, 480)

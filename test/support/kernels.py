@@ -15,6 +15,7 @@ from groot_thor_ros.backends.triton.launcher import Launcher
 # The interpreter stands in for a GPU with PDL, TMA and 4-bit weights in slabs, or for one without any of those.
 GPU = find_gpu() or Gpu("interpreter", (9, 0), torch.device("cpu"), processors=4, shared_bytes=227 << 10)
 OLDER_GPU = replace(GPU, capability=min(GPU.capability, (8, 9)), shared_bytes=min(GPU.shared_bytes, 99 << 10))
+THOR_LIKE_GPU = replace(GPU, capability=(11, 0)) if GPU.has_tma else GPU  # TMA, but 4-bit weights in rows.
 DEVICE = GPU.device
 _TORCH = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
 _INTEGER_PTX = {

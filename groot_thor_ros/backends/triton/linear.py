@@ -18,7 +18,7 @@ from groot_thor_ros.backends.triton.kernels.gemm import GemmWeights, Lookahead, 
 from groot_thor_ros.backends.triton.kernels.store import Destination
 from groot_thor_ros.backends.triton.launcher import Launcher
 from groot_thor_ros.backends.triton.operands import Operand, OperandFormat
-from groot_thor_ros.backends.triton.tiles import GemmShape, Tile
+from groot_thor_ros.backends.triton.tiles import GemmShape, Tile, TmaOperands
 from groot_thor_ros.model.layers import Activation, Linear, Rotary, Step, at_step
 from groot_thor_ros.quant.linear import QuantizedLinear
 
@@ -104,9 +104,13 @@ class Gemm(nn.Module):
         """The attention [rows, outputs] of the queries that this layer makes. `source` names the keys."""
         return self._launch(self._shape(x, "attention", keys.HEAD.value), x, into, step, keys, source)[0]
 
+    @property
+    def _in_slabs(self) -> bool:
+        """Whether the weights have 4 bits and are packed in slabs, which go straight into registers."""
+        return self.weight.dtype == torch.int32
+
     def _shape(self, x: Operand, epilogue: Any, head: int = 0) -> GemmShape:
-        in_slabs = self.weight.dtype == torch.int32
-        weight_bytes = 0.5 if in_slabs or self.groups is not None else self.weight.element_size()
+        weight_bytes = 0.5 if self._in_slabs or self.groups is not None else self.weight.element_size()
         rows = x.values.numel() // self.inputs
         return GemmShape(rows, self.outputs, self.inputs, x.values.element_size(), weight_bytes, head, epilogue)
 
@@ -133,7 +137,7 @@ class Gemm(nn.Module):
         launcher.launch(
             gemm_kernel,
             (triton.cdiv(shape.rows, tile.rows), triton.cdiv(self.outputs, tile.width), tile.split_k),
-            *(self._descriptors(values, tile, pipeline.block_k) if config["tma"] else [None] * 3),
+            *self._descriptors(values, tile, pipeline.block_k, config["tma"]),
             values,
             x.row_scale,
             GemmWeights(self.weight, self.weight.stride(0), self.groups, self.scale, at_step(self.bias, step)),
@@ -165,19 +169,21 @@ class Gemm(nn.Module):
         )
         return out
 
-    def _descriptors(self, x: Tensor, tile: Tile, block_k: int) -> list[TensorDescriptor | None]:
-        """The kernel's `x_desc`, `tail_desc` and `w_desc`."""
+    def _descriptors(self, x: Tensor, tile: Tile, block_k: int, tma: TmaOperands) -> list[TensorDescriptor | None]:
+        """The kernel's `x_desc`, `tail_desc` and `w_desc`, with None for what TMA does not load."""
         if self.groups is not None:
             block_k //= 2  # The bytes of a chunk, and the inputs of either of its groups.
-        tail_m = tile.rows - tile.block_m
-        x_desc = TensorDescriptor.from_tensor(x, [tile.block_m, block_k])
-        tail_desc = TensorDescriptor.from_tensor(x, [tail_m, block_k]) if tail_m else None
-        if self.weight.dtype == torch.int32:  # Slabs.
-            return [x_desc, tail_desc, None]
-        # With a band for each tile, the padding from `width` to `block_n` costs no traffic.
-        band = self.outputs if self.outputs % tile.width else tile.width
-        bands = self.weight.view(-1, band, self.weight.shape[1])
-        return [x_desc, tail_desc, TensorDescriptor.from_tensor(bands, [1, tile.block_n, block_k])]
+        x_desc = tail_desc = w_desc = None
+        if tma == "both":
+            x_desc = TensorDescriptor.from_tensor(x, [tile.block_m, block_k])
+            if tail_m := tile.rows - tile.block_m:
+                tail_desc = TensorDescriptor.from_tensor(x, [tail_m, block_k])
+        if tma != "neither" and not self._in_slabs:
+            # With a band for each tile, the padding from `width` to `block_n` costs no traffic.
+            band = self.outputs if self.outputs % tile.width else tile.width
+            bands = self.weight.view(-1, band, self.weight.shape[1])
+            w_desc = TensorDescriptor.from_tensor(bands, [1, tile.block_n, block_k])
+        return [x_desc, tail_desc, w_desc]
 
     def _lookahead(self, shares: tuple[float, float], programs: int) -> Lookahead | None:
         if not any(shares) or not self.following:

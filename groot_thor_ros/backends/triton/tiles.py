@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from groot_thor_ros.backends.gpu import Gpu
 from groot_thor_ros.backends.triton.launcher import SearchSpace, early_launch_choices
 
+TmaOperands = Literal["both", "weights", "neither"]
+
 TIMED_TILES = 8
 FEW_ROWS = 64
 _WORTH_TUNING = 1 << 20
@@ -160,6 +162,7 @@ def best_guess(shape: GemmShape, gpu: Gpu) -> Tile:
 def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
     """The settings to time. All of them round as the tile `first` does.
 
+    `tma` says which operands the tensor memory accelerator loads; the threads load the others.
     `prefetch` is the share of its weights that a program asks for while the preceding kernel runs, and
     `lookahead` the shares of the next GEMM's that it asks for. That keeps slow memory busy while the
     small kernels between them run. `wait_in_loop` lets a program get further while the preceding kernel
@@ -173,7 +176,7 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
     space: SearchSpace = {
         "tile": [tile for tile in tiles if _cost(tile, shape, gpu) < 1.5 * _cost(tiles[0], shape, gpu)],
         "memory": [0, 0.25, 0.5, 0.74],
-        "tma": [True, False] if has_tma else [False],
+        "tma": _tma_choices(shape, gpu) if has_tma else ["neither"],
         "wait_in_loop": [True, False] if gpu.has_pdl and shape.int4 else [gpu.has_pdl],
         "prefetch": prefetch if has_tma else [0.0],
         "lookahead": _LOOKAHEADS if has_tma else _LOOKAHEADS[:1],
@@ -182,6 +185,13 @@ def search_space(shape: GemmShape, gpu: Gpu, first: Tile) -> SearchSpace:
     if shape.outputs * shape.inputs < _WORTH_TUNING:
         return {setting: values[:1] for setting, values in space.items()}
     return space
+
+
+def _tma_choices(shape: GemmShape, gpu: Gpu) -> list[TmaOperands]:
+    """With 4-bit weights in rows, x comes in up to four small blocks a stage, each of which costs TMA a barrier."""
+    if shape.int4 and not takes_slabs(shape.head, gpu):
+        return ["both", "weights", "neither"]
+    return ["both", "neither"]
 
 
 def _tiles(shape: GemmShape, gpu: Gpu) -> list[Tile]:
