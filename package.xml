@@ -2,7 +2,7 @@
 <?xml-model href="http://download.ros.org/schema/package_format3.xsd" schematypens="http://www.w3.org/2001/XMLSchema"?>
 <package format="3">
   <name>groot_thor_ros</name>
-  <version>0.3.1</version>
+  <version>0.3.2</version>
   <description>NVIDIA's GR00T vision-language-action models on a ROS 2 robot.</description>
   <!-- The format requires an address, and the project has no mailbox: .invalid is reserved for that. -->
   <maintainer email="no-mailbox@groot-thor-ros.invalid">The groot_thor_ros project</maintainer>

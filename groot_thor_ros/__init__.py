@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # The generated `action` and `msg` packages live in the install tree, which a source checkout would hide.
 __path__ = extend_path(__path__, __name__)
-__version__ = "0.3.1"
+__version__ = "0.3.2"
 __all__ = ["BackendError", "InputError", "Observation", "Prefix", "load_policy"]
 
 _HOMES = {
