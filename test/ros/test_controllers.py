@@ -7,7 +7,6 @@ import pytest
 
 pytest.importorskip("rclpy")
 
-from rclpy.parameter import Parameter
 from std_msgs.msg import Float64MultiArray, String
 from support.dds_rig import SUCCESS
 from support.invariant import monitored
@@ -15,8 +14,6 @@ from support.outputs import FORWARD
 from support.policies import RelativePolicy, ScriptedPolicy
 from support.rig import JOINTS, make_embodiment
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
-
-from groot_thor_ros.ros.node import PolicyNode
 
 
 def moving(dds_rig, changes=None, **options):
@@ -58,34 +55,21 @@ def test_an_idle_commander_is_fine_and_a_busy_one_is_not(dds_rig):
     assert rig.run(0.2).report["state"] == "waiting" and rig.run(0.4).report["state"] == "running"
 
 
-def test_of_two_nodes_on_one_controller_only_one_runs_at_a_time(dds_rig, context):
+def test_of_two_nodes_on_one_controller_only_one_runs_at_a_time(dds_rig):
     rig = moving(dds_rig).start().run(0.2)
-    values = {"robot": str(rig.robot.path), "use_sim_time": True, "inference_timeout": 600}
     policy = ScriptedPolicy(make_embodiment(), lambda t: 0.0)
-    second = PolicyNode(
-        lambda source, **options: policy,
-        context=context,
-        namespace="second",
-        parameter_overrides=[Parameter(name, value=value) for name, value in values.items()],
-    )
-    try:
-        rig.executor.add_node(second)
-        assert second.trigger_configure() == SUCCESS and second.trigger_activate() == SUCCESS
-        instructions = rig.peer.create_publisher(String, "/second/groot_policy/instruction", 1)
-        rig.wait(instructions.get_subscription_count)
-        rig.run(0.2)
-        instructions.publish(String(data="go home"))
-        rig.run(0.6)
-        first_loop = rig.node._session.loop
-        second_loop = second._session.loop
-        assert (first_loop.state, second_loop.problem.cause) == ("running", "controller_in_use") and not policy.calls
-        rig.instruct("")
-        rig.run_until(lambda: second_loop.chunks > 3)
-        assert first_loop.state == "idle"
-    finally:
-        second.close()
-        rig.executor.remove_node(second)
-        second.destroy_node()
+    second = rig.add_node(rig.robot.path, policy, namespace="second")
+    instructions = rig.peer.create_publisher(String, "/second/groot_policy/instruction", 1)
+    rig.wait(instructions.get_subscription_count)
+    rig.run(0.2)
+    instructions.publish(String(data="go home"))
+    rig.run(0.6)
+    first_loop = rig.node._session.loop
+    second_loop = second._session.loop
+    assert (first_loop.state, second_loop.problem.cause) == ("running", "controller_in_use") and not policy.calls
+    rig.instruct("")
+    rig.run_until(lambda: second_loop.chunks > 3)
+    assert first_loop.state == "idle"
 
 
 def test_a_node_that_only_watches_is_no_controller(dds_rig):

@@ -14,15 +14,12 @@ import pytest
 
 pytest.importorskip("rclpy")
 
-from rclpy.parameter import Parameter
 from support.commands import ROOT, run
-from support.dds_rig import DOMAIN, SUCCESS, needs_action
+from support.dds_rig import DOMAIN, needs_action
 from support.invariant import monitored
 from support.policies import RelativePolicy, ScriptedPolicy
 from support.recordings import read_bag
 from support.rig import make_embodiment, write_robot
-
-from groot_thor_ros.ros.node import PolicyNode
 
 pytestmark = needs_action
 
@@ -110,30 +107,19 @@ def test_bad_input_is_named(capsys, tmp_path, words, cause):
     assert status == 2 and cause in err
 
 
-def test_two_skills_take_turns_on_one_controller_and_run_finds_each_by_its_file(dds_rig, context, start, tmp_path):
+def test_two_skills_take_turns_on_one_controller_and_run_finds_each_by_its_file(dds_rig, start, tmp_path):
     rig = monitored(dds_rig(policy=ScriptedPolicy(make_embodiment(), lambda t: 0.2))).activate()
     (tmp_path / "place").mkdir()
-    values = {"robot": str(write_robot(tmp_path / "place")), "use_sim_time": True, "inference_timeout": 600}
+    robot_file = write_robot(tmp_path / "place")
     policy = ScriptedPolicy(make_embodiment(), lambda t: -0.1)
-    second = PolicyNode(
-        lambda source, **options: policy,
-        context=context,
-        cli_args=["--ros-args", "-r", "__node:=place"],
-        parameter_overrides=[Parameter(name, value=value) for name, value in values.items()],
-    )
-    try:
-        rig.executor.add_node(second)
-        assert second.trigger_configure() == SUCCESS and second.trigger_activate() == SUCCESS
-        process = start(ROOT / "examples/two_skills.py", "/groot_policy", "pick", "/place", "put")
-        run_until(rig, lambda: process.poll() is not None)
-        assert process.returncode == 0 and (tmp_path / "out").read_text().count("settled") == 2
-        assert np.nanmax(rig.references) == pytest.approx(0.2, abs=0.01)
-        assert rig.position == pytest.approx([-0.1] * 6, abs=1e-3)
+    rig.add_node(robot_file, policy, cli_args=["--ros-args", "-r", "__node:=place"])
 
-        process = start("-m", "groot_thor_ros", "run", "again", "--robot", values["robot"], "--timeout", 0.2)
-        run_until(rig, lambda: process.poll() is not None)
-        assert (process.returncode, policy.calls[-1].observation.instruction) == (0, "again")
-    finally:
-        second.close()
-        rig.executor.remove_node(second)
-        second.destroy_node()
+    process = start(ROOT / "examples/two_skills.py", "/groot_policy", "pick", "/place", "put")
+    run_until(rig, lambda: process.poll() is not None)
+    assert process.returncode == 0 and (tmp_path / "out").read_text().count("settled") == 2
+    assert np.nanmax(rig.references) == pytest.approx(0.2, abs=0.01)
+    assert rig.position == pytest.approx([-0.1] * 6, abs=1e-3)
+
+    process = start("-m", "groot_thor_ros", "run", "again", "--robot", robot_file, "--timeout", 0.2)
+    run_until(rig, lambda: process.poll() is not None)
+    assert (process.returncode, policy.calls[-1].observation.instruction) == (0, "again")

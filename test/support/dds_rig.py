@@ -111,6 +111,18 @@ def from_ros(output, message):
     return np.array(values), nanoseconds(message.header.stamp)
 
 
+def simulated_node(context, path, policy, parameters, **node_options):
+    """A node on simulated time, for the robot file at `path`."""
+    parameters = {"robot": str(path), "use_sim_time": True, **parameters}
+    return PolicyNode(
+        lambda source, **options: policy,
+        context=context,
+        enable_rosout=False,
+        parameter_overrides=[Parameter(name, value=value) for name, value in parameters.items()],
+        **node_options,
+    )
+
+
 class GatedPolicy:
     """Each call blocks its thread until the rig lets it go."""
 
@@ -166,13 +178,8 @@ class DdsRig(World):
         super().__init__(read_robot(path), policy, latency, publishes_state, joints)
         self.gate = GatedPolicy(self.policy)
         self.stamped = stamped
-        parameters = {"robot": str(path), "use_sim_time": True, **parameters}
-        self.node = PolicyNode(
-            lambda source, **options: self.gate,
-            context=context,
-            enable_rosout=False,
-            parameter_overrides=[Parameter(name, value=value) for name, value in parameters.items()],
-        )
+        self.node = simulated_node(context, path, self.gate, parameters)
+        self._other_nodes = []
         self.peer = peer = rclpy.create_node(
             "rig", context=context, start_parameter_services=False, enable_rosout=False
         )
@@ -217,6 +224,16 @@ class DdsRig(World):
     def start(self):
         self.activate().instruct("pick up the cube")
         return self
+
+    def add_node(self, path, policy, **node_options):
+        """One more active node. /clock waits for its inferences, so they take no simulated time."""
+        node = simulated_node(self.node.context, path, policy, {}, **node_options)
+        self._other_nodes.append(node)
+        self.executor.add_node(node)
+        self._show_time()
+        assert node.trigger_configure() == SUCCESS
+        assert node.trigger_activate() == SUCCESS
+        return node
 
     def instruct(self, text):
         self._instructions.publish(String(data=text))
@@ -289,6 +306,8 @@ class DdsRig(World):
 
     def turn(self):
         self._show_time()
+        for node in self._other_nodes:
+            self._wait_for_inference(node)
         session = self.node._session
         job = session and session.loop.planner.job
         if job and self._inferring_since is None:
@@ -299,25 +318,34 @@ class DdsRig(World):
             self.policy.step = job.step
             self._inferring_since = None
             self.gate.release.release()
-            session.host.worker.submit(int).result(PATIENCE)
-            self.settle()
+            self._wait_for_inference(self.node)
 
     def close(self):
         self.gate.release.release(1000)
-        self.node.close()
+        for node in self._nodes:
+            node.close()
         self.settle()
         self.executor.shutdown()
-        self.node.destroy_node()
+        for node in self._nodes:
+            node.destroy_node()
         for client in self.action_clients.values():
             client.destroy()
         self.peer.destroy_node()
+
+    @property
+    def _nodes(self):
+        return [self.node, *self._other_nodes]
+
+    def _wait_for_inference(self, node):
+        node._session.host.worker.submit(int).result(PATIENCE)
+        self.settle()
 
     def _is_answered(self):
         # An answer that is due before the next step comes before that step's tick.
         return (self._steps - self._inferring_since + 1) * self.STEP > self.latency * SECOND
 
     def _show_time(self):
-        self.wait(self._clock.get_subscription_count)
+        self.wait(lambda: self._clock.get_subscription_count() >= len(self._nodes))
         self._clock.publish(Clock(clock=to_time(self.now)))
-        self.wait(lambda: self.node.get_clock().now().nanoseconds == self.now)
+        self.wait(lambda: all(node.get_clock().now().nanoseconds == self.now for node in self._nodes))
         self.settle()
