@@ -86,6 +86,11 @@ def refuse_impossible_transitions(node: LifecycleNode, on_refusal: Callable[[int
     service.callback = guarded
 
 
+def destroy_state_machine(node: LifecycleNode) -> None:
+    """`destroy_node` leaves it, and with it the node and its lifecycle services, in the ROS graph."""
+    node._state_machine.destroy_when_not_in_use()
+
+
 class ThreadSafeActionClient(ActionClient):
     """rclpy notes a request only after sending it, and drops an answer that another thread takes before then."""
 

@@ -25,7 +25,7 @@ from groot_thor_ros.core.errors import BackendError, InputError
 from groot_thor_ros.load import load_policy
 from groot_thor_ros.ros import transport
 from groot_thor_ros.ros.client_watch import CHECK_PERIOD
-from groot_thor_ros.ros.internals import ARGUMENT_ERRORS, refuse_impossible_transitions
+from groot_thor_ros.ros.internals import ARGUMENT_ERRORS, destroy_state_machine, refuse_impossible_transitions
 from groot_thor_ros.ros.launching import ACTIVE, AUTOSTART
 from groot_thor_ros.ros.parameters import DeclaredParameters
 from groot_thor_ros.ros.policy_host import Loader
@@ -135,6 +135,12 @@ class PolicyNode(LifecycleNode):
         deadline = self._tasks.answered_at + _RESULT_WAIT
         while (seconds_left := deadline - time.monotonic()) > 0:
             executor.spin_once(seconds_left)
+
+    def destroy_node(self) -> None:
+        """Leaves nothing in the ROS graph: a client would take it for a live node, and its goal would be lost."""
+        self._tasks.close()
+        destroy_state_machine(self)
+        super().destroy_node()
 
     def _close(self, session: Session) -> None:
         gc.unfreeze()

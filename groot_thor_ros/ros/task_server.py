@@ -62,6 +62,11 @@ class TaskServer:
             self._answer(goal)
         self._session = None
 
+    def close(self) -> None:
+        """A node does not destroy its action servers."""
+        if RunPolicy:
+            self._server.destroy()
+
     def check(self) -> None:
         """Call it every `client_watch.CHECK_PERIOD`."""
         for goal in self._goals:

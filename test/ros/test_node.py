@@ -19,7 +19,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage
 from std_msgs.msg import Float64MultiArray, String
 from support.controller import SECOND
-from support.dds_rig import SUCCESS, nanoseconds
+from support.dds_rig import SUCCESS, RunPolicy, nanoseconds
 from support.outputs import FORWARD, GRIPPER, POSE, SPLIT, TOOL_KEYS, TWIST, VELOCITY
 from support.policies import ScriptedPolicy, wave
 from support.rig import ARM_KEYS, JOINTS, make_embodiment, write_arm_checkpoint
@@ -328,3 +328,17 @@ def test_cleanup_does_not_wait_for_ever_on_a_hung_back_end(dds_rig, capfd, monke
     rig.gate.release.release()
     rig.wait(lambda: rig.policy.closed)
     assert not rig.commands
+
+
+def test_a_destroyed_node_leaves_the_graph_without_a_garbage_collection(dds_rig):
+    rig = dds_rig().activate()
+    second = rig.add_node(rig.robot.path, ScriptedPolicy(make_embodiment()), namespace="second")
+    services = ["change_state", "reset"] + (["run/_action/send_goal"] if RunPolicy else [])
+
+    def traces():
+        nodes = rig.peer.get_node_names_and_namespaces().count(("groot_policy", "/second"))
+        return [nodes, *(rig.peer.count_services(f"/second/groot_policy/{name}") for name in services)]
+
+    rig.wait(lambda: all(traces()))
+    rig.remove_node(second)
+    assert not any(traces())

@@ -235,6 +235,13 @@ class DdsRig(World):
         assert node.trigger_activate() == SUCCESS
         return node
 
+    def remove_node(self, node):
+        """Ends one that `add_node` made."""
+        self._other_nodes.remove(node)
+        node.close()
+        self.executor.remove_node(node)
+        node.destroy_node()
+
     def instruct(self, text):
         self._instructions.publish(String(data=text))
         self.settle()
@@ -322,19 +329,15 @@ class DdsRig(World):
 
     def close(self):
         self.gate.release.release(1000)
-        for node in self._nodes:
-            node.close()
+        while self._other_nodes:
+            self.remove_node(self._other_nodes[0])
+        self.node.close()
         self.settle()
         self.executor.shutdown()
-        for node in self._nodes:
-            node.destroy_node()
+        self.node.destroy_node()
         for client in self.action_clients.values():
             client.destroy()
         self.peer.destroy_node()
-
-    @property
-    def _nodes(self):
-        return [self.node, *self._other_nodes]
 
     def _wait_for_inference(self, node):
         node._session.host.worker.submit(int).result(PATIENCE)
@@ -345,7 +348,8 @@ class DdsRig(World):
         return (self._steps - self._inferring_since + 1) * self.STEP > self.latency * SECOND
 
     def _show_time(self):
-        self.wait(lambda: self._clock.get_subscription_count() >= len(self._nodes))
+        nodes = [self.node, *self._other_nodes]
+        self.wait(lambda: self._clock.get_subscription_count() >= len(nodes))
         self._clock.publish(Clock(clock=to_time(self.now)))
-        self.wait(lambda: all(node.get_clock().now().nanoseconds == self.now for node in self._nodes))
+        self.wait(lambda: all(node.get_clock().now().nanoseconds == self.now for node in nodes))
         self.settle()
