@@ -17,7 +17,8 @@ from groot_thor_ros.msg import ActionChunk
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.parameter import Parameter
 from rosbags.highlevel import AnyReader
-from support.dds_rig import DOMAIN, PATIENCE, SUCCESS, ros_context
+from support.dds_rig import PATIENCE, SUCCESS, ros_context
+from support.domain import DOMAIN
 from support.recordings import (
     CAMERAS,
     COMMANDS,

@@ -12,7 +12,8 @@ pytest.importorskip("rclpy")
 
 from action_msgs.msg import GoalStatus
 from rclpy.action import ActionClient
-from support.dds_rig import DOMAIN, SUCCESS, RunPolicy, needs_action
+from support.dds_rig import SUCCESS, RunPolicy, needs_action
+from support.domain import DOMAIN
 from support.invariant import monitored
 from support.policies import RelativePolicy, wave
 from support.rig import make_embodiment

@@ -25,7 +25,8 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.commands import run_json
 from support.controller import SECOND, TrajectoryController
-from support.dds_rig import DOMAIN, PATIENCE, RigGoal, RunPolicy, from_ros, needs_action, to_ros
+from support.dds_rig import PATIENCE, RigGoal, RunPolicy, from_ros, needs_action, to_ros
+from support.domain import DOMAIN
 from support.recordings import read_bag
 from support.rig import JOINTS, MS, image, joint_state, make_robot, write_arm_checkpoint, write_robot
 from trajectory_msgs.msg import JointTrajectory

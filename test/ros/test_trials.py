@@ -15,7 +15,8 @@ import pytest
 pytest.importorskip("rclpy")
 
 from support.commands import ROOT, run
-from support.dds_rig import DOMAIN, needs_action
+from support.dds_rig import needs_action
+from support.domain import DOMAIN
 from support.invariant import monitored
 from support.policies import RelativePolicy, ScriptedPolicy
 from support.recordings import read_bag

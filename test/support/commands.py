@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.domain import DOMAIN
+
 from groot_thor_ros.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[2]
-LOOPBACK = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_DOMAIN_ID": str(1 + os.getpid() % 100)}
+LOOPBACK = {"ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST", "ROS_DOMAIN_ID": str(DOMAIN)}
 
 
 def run(capsys, *words):

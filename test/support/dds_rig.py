@@ -21,6 +21,7 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Bool, String
 from std_srvs.srv import SetBool, Trigger
 from support.controller import SECOND
+from support.domain import DOMAIN
 from support.rig import JOINTS, World, state_topic
 
 from groot_thor_ros.control.robot_file import read_robot
@@ -30,7 +31,6 @@ from groot_thor_ros.ros.node import PolicyNode
 from groot_thor_ros.ros.reports import ActionChunk, PolicyStatus
 
 SUCCESS = TransitionCallbackReturn.SUCCESS
-DOMAIN = 1 + os.getpid() % 100
 PATIENCE = 60
 CONTROLLER_STATE = "control_msgs/msg/JointTrajectoryControllerState"
 needs_action = pytest.mark.skipif(not RunPolicy, reason="needs the built action")
